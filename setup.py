@@ -22,6 +22,7 @@ from fork.tree import Fork  # noqa: E402
 
 HUGGING_FACE = ["transformers>=4.51.3", "accelerate"]
 EXTRAS = {"hf": HUGGING_FACE, "gpu": [*HUGGING_FACE, "flash-attn"]}
+EDITABLE = bool({"editable_wheel", "develop"} & set(sys.argv))
 setup = setuptools.setup
 
 
@@ -33,10 +34,11 @@ def setup_as_fork(**arguments: Any) -> None:
     arguments.update(
         description="An independent fork of DeepSpeed for long-sequence fine-tuning with ZeRO-3 and Ulysses",
         long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
-        python_requires=">=3.10",
-        # Makes an editable install a plain path entry. With setuptools' import finder, Python started in the
-        # repository would take our deepspeed/ folder for the package.
-        package_dir={"": "."})
+        python_requires=">=3.10")
+    if EDITABLE:
+        # Asks for a plain path entry. With setuptools' import finder, Python started in the repository would take
+        # our deepspeed/ folder for the package. Not for wheels, which it would strip of the C++ sources.
+        arguments["package_dir"] = {"": "."}
     setup(**arguments)
 
 
@@ -59,7 +61,7 @@ def build(fork: Fork) -> None:
 if "sdist" in sys.argv:
     # A source archive holds the repository, and is assembled when it is installed.
     setup(name="deepspeed", version=PINNED.version + LOCAL_VERSION, packages=[])
-elif {"editable_wheel", "develop"} & set(sys.argv):
+elif EDITABLE:
     build(Fork(ROOT))
 else:
     # A fresh tree, so that neither unexported edits nor ops compiled earlier get into the wheel.

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+# DeepSpeed's op builder and launcher look for ninja and python on PATH.
+export PATH := $(BIN):$(PATH)
+
+# SmolLM2's 9 attention heads must divide among the ranks.
+RANKS ?= 3
+SOURCES = $(shell find setup.py fork deepspeed examples tests -name '*.py')
+
+.PHONY: setup demo test test-install lint format
+
+# Inside the tree, so that deleting build/ leads to a new install.
+INSTALLED := build/tree/.installed
+
+setup: $(INSTALLED)
+	@$(BIN)/python -m fork assemble
+
+$(INSTALLED): .venv/.requirements setup.py fork/release.py
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable .
+	@touch $@
+
+.venv/.requirements: $(wildcard requirements/*.txt)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --requirement requirements/dev.txt
+	@touch $@
+
+demo: setup
+	@echo "The first run downloads the model and compiles an op, which takes a few minutes."
+	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < $(RANKS))" \
+		|| export DS_ACCELERATOR=cpu OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1}; \
+		$(BIN)/deepspeed --num_gpus $(RANKS) examples/finetune.py $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+test-install: setup
+	bash tests/check_install.sh
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/yapf --diff --parallel $(SOURCES)
+	$(BIN)/mypy
+
+format: setup
+	$(BIN)/yapf --in-place --parallel $(SOURCES)

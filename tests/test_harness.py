@@ -1,0 +1,152 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""DistributedTest itself."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from deepspeed import comm as dist
+from unit.common import DistributedTest, choose_backend
+from unit.oracle import device
+from unit.ranks import Ranks
+
+REAL_HOME = str(Path.home())
+
+
+class TestInterface(DistributedTest):
+    world_size = [1, 3]
+
+    @pytest.fixture
+    def seen(self, tmp_path):
+        yield tmp_path
+        assert sorted(path.name for path in tmp_path.iterdir()) == ["0 of 1", "0 of 3", "1 of 3", "2 of 3"]
+
+    def test_every_rank_of_every_size_runs(self, seen):
+        assert [os.environ[key] for key in ("RANK", "LOCAL_RANK")] == [str(dist.get_rank())] * 2
+        (seen / f"{dist.get_rank()} of {os.environ['WORLD_SIZE']}").touch()
+
+    @pytest.mark.world_size(2)
+    @pytest.mark.parametrize("value", [3, 4])
+    def test_marker_and_parameters(self, value):
+        total = torch.tensor(value, device=device())
+        dist.all_reduce(total)
+        assert total == 2 * value
+
+    @pytest.mark.parametrize("world_size", [2])
+    def test_a_parameter_named_world_size(self, world_size):
+        assert dist.get_world_size() == world_size
+
+
+class TestNothingSetUp(DistributedTest):
+    init_distributed = set_dist_env = False
+
+    def test_no_group_and_no_variables(self):
+        assert not torch.distributed.is_initialized() and "RANK" not in os.environ
+
+
+class TestGroupWithoutVariables(DistributedTest):
+    backend = "gloo"
+    set_dist_env = False
+
+    def test_group(self):
+        assert (torch.distributed.get_backend(), dist.get_world_size()) == ("gloo", 2) and "RANK" not in os.environ
+
+
+@pytest.mark.parametrize("wanted, gpus, backend", [(None, 2, "nccl"), (None, 1, "gloo"), ("gloo", 8, "gloo")])
+def test_choice_of_backend(wanted, gpus, backend):
+    assert choose_backend(wanted, 2, gpus, require_nccl=False) == backend
+
+
+def misbehave(how, folder):
+    rank = dist.get_rank()
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
+    (folder / str(rank)).write_text(f"{os.getpid()} {child.pid}")
+    dist.barrier()
+    if rank == 1 and how == "assert":
+        answer = 41
+        assert answer == 42
+    if rank == 1 and how == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    time.sleep(600)
+
+
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.multigpu
+@pytest.mark.parametrize("how, timeout, report", [
+    ("assert", 300, "Rank 1 failed.*in misbehave.*assert answer == 42.*answer = 41"),
+    ("crash", 300, "Rank 1 died with exit code -11.*in misbehave"),
+    ("hang", 3, "Rank 0 did not finish in 3 s.*in misbehave.*Rank 1 did not finish.*in misbehave"),
+])
+def test_a_bad_rank_fails_the_test_and_leaves_no_process(tmp_path, how, timeout, report):
+    ranks = Ranks(2, "gloo")
+    ranks.run(gone, dict(pid=os.getpid()), timeout=None)
+    with pytest.raises(pytest.fail.Exception, match=f"(?s)^{report}"):
+        ranks.run(misbehave, dict(how=how, folder=tmp_path), timeout)
+    pids = [int(pid) for path in tmp_path.iterdir() for pid in path.read_text().split()]
+    # A signal takes a moment to arrive.
+    deadline = time.monotonic() + 10
+    while not all(map(gone, pids)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert len(pids) == 4 and all(map(gone, pids))
+
+
+INNER_TESTS = """
+import os
+import pytest
+from unit.common import DistributedTest
+
+calls = []
+
+def test_one_process():
+    raise AssertionError
+
+class TestReused(DistributedTest):
+    backend = "gloo"
+    reuse_dist_env = True
+
+    @pytest.mark.parametrize("earlier", [0, 1])
+    def test_state_is_kept(self, earlier):
+        assert len(calls) == earlier
+        calls.append(1)
+
+class TestFresh(DistributedTest):
+    backend = "gloo"
+
+    def test_state_is_gone(self):
+        assert not calls
+
+    def test_skip(self):
+        pytest.skip("in a rank")
+
+class TestTooLarge(DistributedTest):
+    world_size = 999
+
+    def test_falls_back(self):
+        raise AssertionError
+"""
+
+
+@pytest.mark.multigpu
+def test_the_command_line(pytester, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    # pytester moves HOME, and the compiled ops with it.
+    monkeypatch.setenv("HOME", REAL_HOME)
+    pytester.makepyfile(INNER_TESTS)
+    result = pytester.runpytest_subprocess("-p", "unit.plugin", "-m", "multigpu", "--require-nccl")
+    result.assert_outcomes(passed=3, skipped=1, failed=1, deselected=1)
+    result.stdout.fnmatch_lines(["NCCL is required, but 999 ranks need 999 GPUs*", "Distributed runs: 4 on gloo"])

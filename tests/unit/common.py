@@ -1,0 +1,90 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""DistributedTest: a test class whose methods run on several ranks. plugin.py connects it to pytest."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from unit.ranks import Ranks
+
+_kept_ranks = {}
+
+
+@pytest.mark.multigpu
+class DistributedTest:
+    """Each `test*` method runs once on every rank, with its fixtures and parameters pickled across.
+
+    Attributes:
+        world_size: the number of ranks, or a list to run with each in turn. A `world_size` marker overrides it,
+            and a parameter or fixture of that name overrides both.
+        backend: None takes NCCL where each rank can have a GPU, and gloo otherwise.
+        init_distributed: join the process group before the test starts.
+        set_dist_env: set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as a launcher does.
+        reuse_dist_env: keep the processes, and all their state, for the next test of the class.
+        exec_timeout: seconds after which the ranks count as hung.
+    """
+
+    world_size = 2
+    backend = None
+    init_distributed = True
+    set_dist_env = True
+    reuse_dist_env = False
+    exec_timeout = int(os.environ.get("DS_UNITTEST_TIMEOUT", 120))
+
+
+def choose_backend(wanted, world_size, gpu_count, require_nccl):
+    enough = gpu_count >= world_size
+    backend = wanted or ("nccl" if enough else "gloo")
+    if not enough and (backend == "nccl" or (require_nccl and not wanted)):
+        pytest.fail(f"NCCL is required, but {world_size} ranks need {world_size} GPUs and there are {gpu_count}.",
+                    pytrace=False)
+    return backend
+
+
+def gpu_count():
+    usable = torch.distributed.is_nccl_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
+    return torch.cuda.device_count() if usable else 0
+
+
+def run_distributed(item, kwargs):
+    """Run the pytest `item`, a method of a DistributedTest, at each of its world sizes."""
+    test = item.instance
+    marker = item.get_closest_marker("world_size")
+    sizes = item.funcargs.get("world_size", marker.args[0] if marker else test.world_size)
+    for size in [sizes] if isinstance(sizes, int) else sizes:
+        backend = choose_backend(test.backend, size, gpu_count(), item.config.getoption("require_nccl"))
+        item.user_properties.append(("backend", backend))
+        _build_ops_once(backend)
+        setup = (size, backend, test.init_distributed, test.set_dist_env)
+        ranks = _kept_ranks.pop(setup, None) or Ranks(*setup)
+        ranks.run(item.obj, kwargs, test.exec_timeout)
+        if test.reuse_dist_env:
+            _kept_ranks[setup] = ranks
+        else:
+            ranks.close()
+
+
+def close_kept_ranks():
+    while _kept_ranks:
+        _kept_ranks.popitem()[1].close()
+
+
+def build_ops():
+    from deepspeed.accelerator import get_accelerator
+
+    for name in ("ShareMemCommBuilder", "CPUAdamBuilder"):
+        builder = get_accelerator().create_op_builder(name)
+        if builder is not None and builder.is_compatible():
+            builder.load(verbose=False)
+
+
+@functools.cache
+def _build_ops_once(backend):
+    """Compiling takes minutes, which must not count against a test's time limit."""
+    ranks = Ranks(1, backend, init_distributed=False)
+    ranks.run(build_ops, {}, timeout=None)
+    ranks.close()

@@ -1,0 +1,147 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The oracle: one process of plain PyTorch on the whole sequence, and the comparison of an engine with it.
+
+Steps use SGD because Adam hides a wrong gradient scale, and models use a wide init because a narrow one hides wrong
+attention.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import transformers
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+
+TOLERANCE = 1e-4
+VOCABULARY = 96
+
+
+def device():
+    return torch.device(get_accelerator().current_device_name())
+
+
+def tiny_config(kind="qwen2", **overrides):
+    sizes = dict(vocab_size=VOCABULARY,
+                 hidden_size=32,
+                 intermediate_size=48,
+                 num_hidden_layers=2,
+                 num_attention_heads=4,
+                 num_key_value_heads=2,
+                 max_position_embeddings=512,
+                 initializer_range=0.2,
+                 use_cache=False)
+    return transformers.AutoConfig.for_model(kind, **{**sizes, **overrides})
+
+
+def tiny_model(kind="qwen2", **overrides):
+    """The same random model on every rank and in every call."""
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **overrides), attn_implementation="sdpa")
+
+
+def saved(model, folder, **options):
+    """Write `model` to a folder that all ranks read."""
+    if deepspeed.comm.get_rank() == 0:
+        model.save_pretrained(folder, **options)
+    deepspeed.comm.barrier()
+    return folder
+
+
+def random_batch(seed, *, rows=1, length=24, prompt=0):
+    """A batch on the device, whose first `prompt` tokens have no label."""
+    ids = torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device())
+    positions = torch.arange(length, device=device()).repeat(rows, 1)
+    return dict(input_ids=ids, labels=ids.masked_fill(positions < prompt, -100), position_ids=positions)
+
+
+def engine_config(stage=3, zero=None, **extra):
+    small = dict(reduce_bucket_size=5000,
+                 allgather_bucket_size=5000,
+                 stage3_prefetch_bucket_size=5000,
+                 stage3_param_persistence_threshold=0)
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": dict(stage=stage, **{
+            **small,
+            **(zero or {})
+        }),
+        **extra
+    }
+
+
+def sgd_engine(model, config, lr=1.0, **arguments):
+    optimizer = torch.optim.SGD([param for param in model.parameters() if param.requires_grad], lr=lr)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config, **arguments)[0]
+
+
+def whole_weights(model):
+    """A float32 copy of every parameter, sharded or not."""
+    weights = {}
+    for name, param in model.named_parameters():
+        with deepspeed.zero.GatheredParameters(param):
+            weights[name] = param.detach().to("cpu", torch.float32, copy=True)
+    return weights
+
+
+@dataclass
+class Step:
+    """What one optimizer step did: each micro-batch's loss, and how far each parameter moved."""
+    losses: list
+    update: dict
+    grad_norm: float | None
+
+
+def model_loss(model, batch):
+    return model(**batch).loss
+
+
+def plain_step(model, batches, loss_of=model_loss, *, clip=0.0, lr=1.0):
+    """One SGD step on the mean of the batches' losses. Call it before any sequence-parallel set-up."""
+    model.to(device())
+    before = whole_weights(model)
+    losses = [loss_of(model, batch) for batch in batches]
+    (sum(losses) / len(losses)).backward()
+    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
+    torch.optim.SGD(model.parameters(), lr=lr).step()
+    model.zero_grad()
+    return Step([loss.item() for loss in losses], _moved(before, model), grad_norm.item())
+
+
+def engine_step(engine, batches, loss_of=model_loss, backward=None):
+    """One optimizer step of `engine`, with a micro-step for each batch."""
+    before = whole_weights(engine.module)
+    losses = []
+    for batch in batches:
+        loss = loss_of(engine, batch)
+        (backward or engine.backward)(loss)
+        engine.step()
+        losses.append(loss.item())
+    grad_norm = engine.get_global_grad_norm()
+    return Step(losses, _moved(before, engine.module), None if grad_norm is None else float(grad_norm))
+
+
+def assert_same_update(got, want, tolerance=TOLERANCE):
+    assert got.update.keys() == want.update.keys()
+    for name, wanted in want.update.items():
+        error, size = (got.update[name] - wanted).norm(), wanted.norm()
+        assert error <= tolerance * size, (f"The update of {name} has relative error {error / size:.1e}, and is "
+                                           f"{got.update[name].norm() / size:.3f} times plain PyTorch's.")
+
+
+def assert_same_step(got, want, tolerance=TOLERANCE):
+    torch.testing.assert_close(got.losses, want.losses, rtol=tolerance, atol=0)
+    assert_same_update(got, want, tolerance)
+
+
+def assert_same_weights(model, reference):
+    torch.testing.assert_close(whole_weights(model), whole_weights(reference), rtol=0, atol=0)
+
+
+def _moved(before, model):
+    return {name: before[name] - after for name, after in whole_weights(model).items()}

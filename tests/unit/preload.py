@@ -1,0 +1,21 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""What CPU ranks need, loaded once in the server that they are forked from."""
+
+import importlib
+import os
+
+# OpenMP threads do not survive a fork.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+for name in (
+        "peft",
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.qwen2.modeling_qwen2",
+        # deepspeed.initialize imports these two on first use, which takes seconds.
+        "deepspeed.runtime.superoffload.superoffload_stage3",
+        "deepspeed.runtime.zero.muon.muon_optimizer",
+):
+    importlib.import_module(name)
+importlib.import_module("unit.common").build_ops()

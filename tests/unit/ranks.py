@@ -1,0 +1,196 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The processes behind a distributed test: start them, hand them work, watch them and end them.
+
+This module must not import deepspeed at the top: a rank picks its accelerator from the environment it is given.
+"""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import reprlib
+import signal
+import socket
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from multiprocessing import forkserver
+from multiprocessing.connection import wait
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+_context = multiprocessing.get_context("forkserver")
+_OUTCOMES = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}
+
+
+class Ranks:
+    """`world_size` processes that run one function after another, all ranks the same one."""
+
+    def __init__(self, world_size, backend, init_distributed=True, set_dist_env=True):
+        _start_server()
+        self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
+        self._logs = [Path(self._folder.name, f"{rank}.log") for rank in range(world_size)]
+        self._log_offsets = [0] * world_size
+        self._processes, self._pipes = [], []
+        shared = dict(os.environ, OMP_NUM_THREADS="1")
+        if backend == "gloo":
+            shared.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+        for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
+            shared.pop(key, None)
+        if set_dist_env:
+            shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(world_size))
+        for rank, log in enumerate(self._logs):
+            log.touch()
+            environment = dict(shared, RANK=str(rank), LOCAL_RANK=str(rank)) if set_dist_env else shared
+            group = dict(dist_backend=backend, init_method=f"file://{self._folder.name}/store", world_size=world_size)
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve,
+                                       args=(theirs, rank, environment, log, group if init_distributed else None))
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def run(self, function, kwargs, timeout):
+        """Call `function(**kwargs)` on every rank. Anything but a return on all of them ends the ranks."""
+        try:
+            work = pickle.dumps((function, kwargs))
+            for pipe in self._pipes:
+                # A rank that has died is reported by _collect.
+                with contextlib.suppress(OSError):
+                    pipe.send_bytes(work)
+            outcome, text = self._collect(timeout)
+        except BaseException:
+            self.close()
+            raise
+        for rank in range(len(self._logs)):
+            if output := self._new_output(rank):
+                print(f"---- rank {rank} ----\n{output}")
+        if outcome != "passed":
+            self.close()
+            _OUTCOMES[outcome](text, **({"pytrace": False} if outcome == "failed" else {}))
+
+    def close(self):
+        for process in self._processes:
+            # Each rank leads a process group, so this also ends whatever it started.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
+        for process, pipe in zip(self._processes, self._pipes, strict=True):
+            process.join()
+            pipe.close()
+        self._processes, self._pipes = [], []
+        self._folder.cleanup()
+
+    def _collect(self, timeout):
+        deadline = None if timeout is None else time.monotonic() + timeout
+        pending = set(range(len(self._pipes)))
+        verdict = ("passed", "")
+        while pending:
+            handles = [handle for rank in pending for handle in (self._pipes[rank], self._processes[rank].sentinel)]
+            if not wait(handles, None if deadline is None else max(0, deadline - time.monotonic())):
+                return "failed", self._hang_report(sorted(pending), timeout)
+            results = {rank: result for rank in sorted(pending) if (result := self._result(rank))}
+            pending -= results.keys()
+            if failures := [text for outcome, text in results.values() if outcome == "failed"]:
+                return "failed", "\n".join(failures)
+            # A skip waits for the other ranks, so that it cannot hide their failure.
+            verdict = next((result for result in results.values() if result[0] != "passed"), verdict)
+        return verdict
+
+    def _result(self, rank):
+        process, pipe = self._processes[rank], self._pipes[rank]
+        if pipe.poll():
+            with contextlib.suppress(EOFError, ConnectionError):
+                return pipe.recv()
+        elif process.is_alive():
+            return None
+        process.join(5)
+        return "failed", f"Rank {rank} died with exit code {process.exitcode}:\n{self._new_output(rank)}"
+
+    def _hang_report(self, ranks, timeout):
+        for rank in ranks:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._processes[rank].pid, signal.SIGUSR1)
+        time.sleep(0.5)
+        return "\n".join(f"Rank {rank} did not finish in {timeout} s:\n{self._new_output(rank)}" for rank in ranks)
+
+    def _new_output(self, rank):
+        data = self._logs[rank].read_bytes()[self._log_offsets[rank]:]
+        self._log_offsets[rank] += len(data)
+        return data.decode(errors="replace")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _start_server():
+    # With GPUs, each test decides between them and the CPU, and importing deepspeed would decide for it.
+    _context.set_forkserver_preload(["torch"] if torch.cuda.device_count() else ["unit.preload"])
+    # The server preloads before it adopts our sys.path, and hides import errors.
+    with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
+
+
+def _serve(pipe, rank, environment, log, group):
+    os.setsid()
+    threading.Thread(target=_end_with_pytest, daemon=True).start()
+    with open(log, "ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    while True:
+        work = pipe.recv_bytes()
+        try:
+            if group:
+                _join_group(rank, **group)
+                group = None
+            function, kwargs = pickle.loads(work)
+            function(**kwargs)
+            result = ("passed", "")
+        except pytest.skip.Exception as skip:
+            result = ("skipped", skip.msg)
+        except pytest.xfail.Exception as xfail:
+            result = ("xfailed", xfail.msg)
+        except BaseException as error:
+            result = ("failed", f"Rank {rank} failed:\n{traceback.format_exc()}{_locals_of_bare_assert(error)}")
+        # The rank stays up, so that its peers wait instead of burying the cause under connection errors.
+        pipe.send(result)
+
+
+def _join_group(rank, **group):
+    import deepspeed
+    from deepspeed.accelerator import get_accelerator
+
+    if group["dist_backend"] != "gloo":
+        get_accelerator().set_device(rank)
+    deepspeed.init_distributed(rank=rank, auto_mpi_discovery=False, **group)
+
+
+def _locals_of_bare_assert(error):
+    """pytest does not rewrite asserts in a rank, so show the values another way."""
+    if not isinstance(error, AssertionError) or error.args:
+        return ""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    return "".join(f"  {name} = {reprlib.repr(value)}\n" for name, value in frame.f_locals.items())
+
+
+def _end_with_pytest():
+    multiprocessing.parent_process().join()
+    os.killpg(0, signal.SIGKILL)
