@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The loss of a whole sequence, from the losses of its shards."""
+
+from typing import Any
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.utils import groups
+
+from . import parallel_state_sp
+
+IGNORE_INDEX = -100
+
+
+def sequence_parallel_loss(loss: torch.Tensor,
+                           shift_labels: torch.Tensor,
+                           group: Any = None,
+                           *,
+                           reduction: str = "mean",
+                           ignore_index: int = IGNORE_INDEX) -> torch.Tensor:
+    """The mean loss over all labelled tokens of a sequence that is split across ranks.
+
+    The result is the same float32 scalar on every rank, ready for ``engine.backward``. It costs one all-reduce of
+    two numbers, nothing in backward, and no host sync. A shard with no labels adds nothing, even if its ``loss`` is
+    NaN, and a sequence with no labels gives 0.
+
+    Args:
+        loss: this rank's scalar loss over its shard.
+        shift_labels: the labels that ``loss`` was computed from. They are only counted.
+        group: the sequence-parallel process group. By default the engine's, or the one that
+            ``register_with_transformers`` made. With neither, the shard is the whole sequence.
+        reduction: how ``loss`` combines its tokens, ``"mean"`` or ``"sum"``.
+        ignore_index: the label of tokens that do not count.
+    """
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f'reduction is {reduction!r}. It says how the shard\'s loss was made: "mean" or "sum".')
+    if loss.numel() != 1:
+        raise ValueError(f"The loss has shape {tuple(loss.shape)}. Pass one number: its mean over the labelled "
+                         'tokens, or their sum with reduction="sum".')
+    group = _default_group() if group is None else group
+    count = (shift_labels != ignore_index).sum().to(loss.device, torch.float32, non_blocking=loss.device.type != "cpu")
+    local_sum = torch.where(count > 0, loss.reshape(()).float(), 0.0)
+    if reduction == "mean":
+        local_sum = local_sum * count
+    share = torch.stack((local_sum, count))
+    total, total_count = share if group is None else SumOfShares.apply(share, group)
+    return total / total_count.detach().clamp(min=1)
+
+
+class SumOfShares(torch.autograd.Function):
+    """An all-reduce whose gradient stays on its rank. The engine sums the ranks' gradients, completing it."""
+
+    # Until it is, an engine without sequence parallelism need not look for it in the graph.
+    ever_used = False
+
+    @staticmethod
+    def forward(ctx: Any, share: torch.Tensor, group: Any) -> torch.Tensor:
+        SumOfShares.ever_used = True
+        ctx.group, ctx.sum_gradients = group, False
+        return _summed(share, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _summed(grad, ctx.group) if ctx.sum_gradients else grad, None
+
+
+def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
+    total = tensor.clone()
+    dist.all_reduce(total, group=group)
+    return total
+
+
+def _default_group() -> Any:
+    if dist.is_initialized() and groups._get_sequence_parallel_world_size() > 1:
+        return groups._get_sequence_parallel_group()
+    return parallel_state_sp._SEQUENCE_PARALLEL_GROUP

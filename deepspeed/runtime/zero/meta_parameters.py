@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Shards parameters that have a shape but no values, and lets them be filled afterwards.
+
+A meta tensor gets real storage with every bit set, which is NaN in each floating type. Whether it was filled is then
+read from its content, so every way of writing to it counts, and a partial write does not.
+"""
+
+import functools
+import importlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+import deepspeed
+from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+
+# The dtype that zero.Init owes a parameter it has not sharded yet. This cannot be an attribute: accelerate rebuilds a
+# parameter on the meta device by passing all its attributes to the constructor.
+init_dtypes = WeakIdKeyDictionary()
+
+_ALL_BITS = 0xFF
+
+
+class MetaModules:
+    """The modules built inside one zero.Init that hold meta tensors.
+
+    They cost no memory, so they stay ordinary modules until the block ends or something needs their storage. Until
+    then a parent's constructor can read, tie and initialise them as in plain PyTorch.
+    """
+
+    def __init__(self, init: Any) -> None:
+        self._init = init
+        self._roots: dict[int, nn.Module] = {}
+
+    def add(self, module: nn.Module) -> None:
+        """Note a module whose constructor has just finished."""
+        if not any(tensor.is_meta for tensor in _tensors(module, recurse=bool(self._roots))):
+            return
+        # Only roots are kept, so that a child which is replaced later is never given storage.
+        for child in module.modules():
+            self._roots.pop(id(child), None)
+        self._roots[id(module)] = module
+        _make_fillable(module)
+
+    def shard(self) -> None:
+        roots, self._roots = self._roots, {}
+        for root in roots.values():
+            # A parameter that accelerate rebuilt after its module's constructor has no entry yet.
+            if deepspeed.zero.DeepSpeedTensorOverride.dtype in (self._init.tensor_overrides or ()):
+                for param in root.parameters():
+                    if param.is_meta and param.is_floating_point():
+                        init_dtypes.setdefault(param, self._init.dtype)
+                self._init._keep_in_fp32(root)
+            prepare_meta_module(root, self._init.local_device)
+            self._init._convert_to_zero_parameters(root.parameters(), apply_init_dtype=True)
+
+    def forget(self) -> None:
+        self._roots = {}
+
+
+def shard_pending_meta_modules() -> None:
+    if init := deepspeed.zero.partition_parameters.top_level_context:
+        init.meta_modules.shard()
+
+
+def prepare_meta_module(root: nn.Module, device: torch.device) -> None:
+    """Before `root` is sharded: give its meta buffers storage, and let load_state_dict fill its meta parameters."""
+    storage: dict[torch.Tensor, torch.Tensor] = {}
+    for module in [module for module in root.modules() if any(tensor.is_meta for tensor in _tensors(module))]:
+        _make_fillable(module)
+        buffers = {name: buffer for name, buffer in module._buffers.items() if buffer is not None and buffer.is_meta}
+        vars(module)["_ds_meta_buffers"].update(buffers)
+        for name, buffer in buffers.items():
+            if buffer not in storage:
+                storage[buffer] = _unfilled_like(buffer, device)
+            module._buffers[name] = storage[buffer]
+
+
+def allocate_unfilled(param: nn.Parameter, device: torch.device) -> None:
+    """Give a meta parameter storage. It stays the same object, since ties and optimizers refer to it."""
+    # Unlike torch.utils.swap_tensors, this allows the weak references that DeepSpeed itself holds.
+    torch._C._swap_tensor_impl(param, nn.Parameter(_unfilled_like(param, device), param.requires_grad))
+    vars(param)["ds_was_meta"] = True
+
+
+def default_device_is_meta() -> bool:
+    return torch.empty_strided((), ()).is_meta
+
+
+def show_torch_its_constructors() -> None:
+    """Call before torch's constructors are replaced, since torch takes note of them only once.
+
+    Otherwise torch.device("meta") would ignore the real ones for the rest of the process, and dynamo, which
+    transformers imports along with its first model class, would fail to import.
+    """
+    importlib.import_module("torch._dynamo")
+    with torch.device("cpu"):
+        torch.empty(0)
+
+
+def was_meta(module: nn.Module, key: str) -> bool:
+    """Whether this parameter or buffer of `module` got its storage here."""
+    return key in vars(module).get("_ds_meta_buffers", ()) or hasattr(module._parameters.get(key), "ds_was_meta")
+
+
+def is_unfilled(tensor: torch.Tensor) -> torch.Tensor:
+    """A boolean scalar on the tensor's device."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.isnan().any()
+    return (tensor.reshape(-1).view(torch.uint8) == _ALL_BITS).all() & (tensor.numel() > 0)
+
+
+def _unfilled_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    real.view(-1).view(torch.uint8).fill_(_ALL_BITS)
+    return real
+
+
+def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[torch.Tensor]:
+    return itertools.chain(module.parameters(recurse), module.buffers(recurse))
+
+
+def _make_fillable(module: nn.Module) -> None:
+    if "_ds_meta_buffers" not in vars(module):
+        vars(module).update(_ds_meta_buffers=set(), to_empty=functools.partial(_to_empty, module))
+        module._register_load_state_dict_pre_hook(_load_into_shards, with_module=True)
+
+
+def _to_empty(module: nn.Module, **arguments: Any) -> nn.Module:
+    """Module.to_empty would put the whole module on every rank, in memory that looks filled."""
+    shard_pending_meta_modules()
+    if any(tensor.is_meta for tensor in _tensors(module)):
+        return type(module).to_empty(module, **arguments)
+    return module
+
+
+def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, *_: Any) -> None:
+    """Each rank takes its own part of a whole tensor, with no communication."""
+    shard_pending_meta_modules()
+    status = deepspeed.zero.ZeroParamStatus
+    params: dict[str, Any] = module._parameters
+    for key, param in params.items():
+        value = state_dict.get(prefix + key)
+        if not (was_meta(module, key) and torch.is_tensor(value) and value.shape == param.ds_shape):
+            continue
+        if param.ds_status == status.NOT_AVAILABLE and not value.is_meta:
+            if param.ds_tensor.status == PartitionedParamStatus.NOT_AVAILABLE:
+                param.nvme_swapper.swap_in([param], async_op=False)
+            param.data = value.detach().to(param.device, param.dtype)
+            param.ds_status = status.AVAILABLE
+            param.partition(has_been_updated=True)
+            # What is left for torch is to copy, or assign, the placeholder to itself.
+            state_dict[prefix + key] = param

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Keeps an engine from running or saving a model with tensors that were built on the meta device and never filled."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed import comm as dist
+from deepspeed.runtime.zero.meta_parameters import is_unfilled, was_meta
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+
+
+def refuse_meta_tensors(module: nn.Module) -> None:
+    """For an engine that does not shard its parameters, and so cannot give them storage."""
+    if names := [name for name, (owner, key) in _slots(module).items() if getattr(owner, key).is_meta]:
+        raise RuntimeError(f"{_listed(names)}: on the meta device, with no values. Below ZeRO stage 3, fill the model "
+                           "before deepspeed.initialize, as with load_state_dict(weights, assign=True).")
+
+
+class UnfilledGuard:
+    """Checks before the first forward or save, not sooner, so that a checkpoint can still supply the values."""
+
+    def __init__(self, engine: Any) -> None:
+        self._engine = engine
+        slots = _slots(engine.module)
+        flags: list = [was_meta(*slot) for slot in slots.values()]
+        # Ranks may differ, as when only rank 0 has loaded the weights.
+        if self._on_any_rank([any(flags)])[0]:
+            flags = self._on_any_rank(flags)
+        self._suspects = {name: slots[name] for name, flag in zip(slots, flags, strict=True) if flag}
+        self._hook = None
+        if self._suspects:
+            self._hook = engine.module.register_forward_pre_hook(lambda *_: self.check(), prepend=True)
+
+    @torch.no_grad()
+    def check(self) -> None:
+        """A collective until it has passed once."""
+        if not self._suspects:
+            return
+        optimizer = self._engine.optimizer
+        optimized = {param for group in getattr(optimizer, "fp16_groups", ()) for param in group}
+        tensors = [getattr(*slot) for slot in self._suspects.values()]
+        unfilled = []
+        for tensor in tensors:
+            with GatheredParameters(tensor):
+                unfilled.append(is_unfilled(tensor))
+                if tensor in optimized:
+                    _refresh_master_copy(optimizer, tensor)
+        if names := [name for name, flag in zip(self._suspects, self._on_any_rank(unfilled), strict=True) if flag]:
+            raise RuntimeError(
+                f"{_listed(names)}: built on the meta device and never given values. Fill them with load_state_dict "
+                "on every rank, with engine.load_checkpoint, or inside deepspeed.zero.GatheredParameters(params, "
+                "modifier_rank=0). A buffer that is not in the state dict must be computed again, on every rank.")
+        for tensor in tensors:
+            vars(tensor).pop("ds_was_meta", None)
+        self._suspects = {}
+        self.remove()
+
+    def remove(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
+
+    def _on_any_rank(self, flags: list) -> list[int]:
+        if self._engine.dist_backend is None:
+            return flags
+        votes = torch.stack([torch.as_tensor(flag).to(self._engine.device, torch.int32) for flag in flags])
+        dist.all_reduce(votes, group=self._engine.seq_data_parallel_group)
+        return votes.tolist()
+
+
+def _refresh_master_copy(optimizer: Any, param: Any) -> None:
+    """The optimizer copied the shard at initialize, and the first step would undo any later write."""
+    master = optimizer.get_local_fp32_param(param)
+    if not torch.equal(master.to(param.ds_tensor), param.ds_tensor):
+        optimizer.set_local_hp_param(param.ds_tensor, param)
+
+
+def _slots(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """Each parameter and buffer by name, as its owner and key: the object itself may yet be replaced."""
+    return {
+        f"{prefix}.{key}".lstrip("."): (module, key)
+        for prefix, module in root.named_modules()
+        for key, tensor in (*module._parameters.items(), *module._buffers.items()) if tensor is not None
+    }
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

@@ -1,0 +1,100 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The ways in which training scripts slice a batch and put its loss together."""
+
+import torch
+import torch.distributed._functional_collectives as functional
+import torch.distributed.nn.functional as differentiable
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from deepspeed.sequence.cross_entropy import vocab_parallel_cross_entropy
+from unit.oracle import VOCABULARY, sgd_engine
+
+
+def register(model, sp_size=None, rows=1, **options):
+    return UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", sp_size or dist.get_world_size(), rows,
+                                                           **options)
+
+
+def ulysses_engine(model, config, sp_size=None, lr=1.0, **options):
+    return sgd_engine(model, config, lr, mpu=register(model, sp_size, **options))
+
+
+def my_slice(tensor):
+    return tensor.chunk(mpu.get_sequence_parallel_world_size(), 1)[mpu.get_sequence_parallel_rank()].contiguous()
+
+
+def shard(batch):
+    """This rank's part of `batch`, as UlyssesSPDataLoaderAdapter gives it."""
+    shift_labels = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+    return dict(input_ids=my_slice(batch["input_ids"]),
+                position_ids=my_slice(batch["position_ids"]),
+                shift_labels=my_slice(shift_labels))
+
+
+def local_loss(engine, batch):
+    """The mean loss of this rank's shard, and its labels."""
+    inputs = shard(batch)
+    return engine(**inputs, labels=inputs["shift_labels"]).loss, inputs["shift_labels"]
+
+
+def local_sum(engine, batch):
+    """The summed loss of this rank's shard, and the whole sequence's token count."""
+    loss, labels = local_loss(engine, batch)
+    return loss * (labels != -100).sum(), (batch["labels"][:, 1:] != -100).sum()
+
+
+def public_function(engine, batch):
+    return deepspeed.sequence_parallel_loss(*local_loss(engine, batch))
+
+
+def all_gather(engine, batch):
+    total, count = local_sum(engine, batch)
+    return sum(differentiable.all_gather(total[None], group=mpu.get_sequence_parallel_group())).squeeze() / count
+
+
+def all_reduce(engine, batch):
+    total, count = local_sum(engine, batch)
+    return differentiable.all_reduce(total, group=mpu.get_sequence_parallel_group()) / count
+
+
+def functional_all_reduce(engine, batch):
+    total, count = local_sum(engine, batch)
+    return functional.all_reduce(total, "sum", mpu.get_sequence_parallel_group()) / count
+
+
+def functional_all_gather(engine, batch):
+    total, count = local_sum(engine, batch)
+    return functional.all_gather_single(total[None], 0, mpu.get_sequence_parallel_group()).sum() / count
+
+
+def gathered_logits(engine, batch):
+    logits = engine(**shard(batch)).logits
+    whole = torch.cat(differentiable.all_gather(logits, group=mpu.get_sequence_parallel_group()), dim=1)
+    return engine.module.loss_function(whole, batch["labels"], VOCABULARY)
+
+
+def gathered_token_losses(engine, batch):
+    inputs = shard(batch)
+    losses = vocab_parallel_cross_entropy(engine(**inputs).logits.transpose(0, 1),
+                                          inputs["shift_labels"].T,
+                                          sp_group=mpu.get_sequence_parallel_group(),
+                                          reduction="none",
+                                          gather_sequence_loss=True)
+    return losses.sum() / (batch["labels"][:, 1:] != -100).sum()
+
+
+def own_share(engine, batch):
+    """As Trainer does it: the whole sequence's value, with the gradient of this rank's part."""
+    total, count = local_sum(engine, batch)
+    everyone = total.detach().clone()
+    dist.all_reduce(everyone, group=mpu.get_sequence_parallel_group())
+    return (total - total.detach() + everyone) / count
+
+
+def hand_sliced(engine, batch):
+    return engine(my_slice(batch["input_ids"]), labels=my_slice(batch["labels"])).loss

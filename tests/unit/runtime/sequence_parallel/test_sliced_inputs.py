@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""A script that slices its batch by hand and reads `.loss`."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import deepspeed
+from deepspeed import comm as dist
+from unit.common import DistributedTest
+from unit.oracle import (assert_same_step, device, engine_config, engine_step, plain_step, random_batch, sgd_engine,
+                         tiny_config, tiny_model)
+
+from . import scripts
+from .scripts import my_slice
+
+
+def with_positions(engine, batch):
+    return engine(**{key: my_slice(tensor) for key, tensor in batch.items()}).loss
+
+
+def as_a_tuple(engine, batch):
+    return engine(input_ids=my_slice(batch["input_ids"]), labels=my_slice(batch["labels"]), return_dict=False)[0]
+
+
+def all_positional(engine, batch):
+    return engine(my_slice(batch["input_ids"]), None, None, None, None, my_slice(batch["labels"])).loss
+
+
+def with_a_token_count(engine, batch):
+    count = (batch["labels"][:, 1:] != -100).sum()
+    return engine(my_slice(batch["input_ids"]), labels=my_slice(batch["labels"]), num_items_in_batch=count).loss
+
+
+def from_embeddings(engine, batch):
+    embeddings = engine.module.get_input_embeddings()(my_slice(batch["input_ids"]))
+    return engine(inputs_embeds=embeddings, labels=my_slice(batch["labels"])).loss
+
+
+def shifted_but_no_positions(engine, batch):
+    shard = scripts.shard(batch)
+    loss = engine(shard["input_ids"], labels=shard["shift_labels"], shift_labels=shard["shift_labels"]).loss
+    return deepspeed.sequence_parallel_loss(loss, shard["shift_labels"])
+
+
+class Wrapper(nn.Module):
+
+    def __init__(self):
+        super().__init__()
+        self.inner = tiny_model()
+        self.config = self.inner.config
+
+    def forward(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+def lora_model():
+    return peft.get_peft_model(tiny_model(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
+
+
+class DropsShiftLabels(transformers.Qwen2ForCausalLM):
+
+    def forward(self, input_ids, labels=None, position_ids=None, **kwargs):
+        output = super().forward(input_ids, position_ids=position_ids)
+        loss = self.loss_function(output.logits, labels, self.config.vocab_size)
+        return type(output)(loss=loss, logits=output.logits)
+
+
+def model_that_drops_shift_labels():
+    torch.manual_seed(0)
+    return DropsShiftLabels(tiny_config())
+
+
+class TestExact(DistributedTest):
+
+    @pytest.mark.world_size(3)
+    @pytest.mark.parametrize("stage", [0, 3])
+    def test_three_ranks_and_two_rows(self, stage):
+        sizes = dict(hidden_size=48, num_attention_heads=6, num_key_value_heads=3, tie_word_embeddings=True)
+        batch = random_batch(0, rows=2, prompt=9)
+        batch["labels"][1, 16:20] = -100
+        want = plain_step(tiny_model("llama", **sizes), [batch])
+        engine = scripts.ulysses_engine(tiny_model("llama", **sizes), engine_config(stage), rows=2)
+        assert_same_step(engine_step(engine, [batch], scripts.hand_sliced), want)
+
+    @pytest.mark.parametrize(
+        "script",
+        [with_positions, as_a_tuple, all_positional, with_a_token_count, from_embeddings, shifted_but_no_positions])
+    def test_ways_to_call(self, script):
+        batches = [random_batch(0, prompt=4)]
+        want = plain_step(tiny_model(), batches)
+        assert_same_step(engine_step(scripts.ulysses_engine(tiny_model(), engine_config(0)), batches, script), want)
+
+    @pytest.mark.parametrize("build", [Wrapper, lora_model, model_that_drops_shift_labels])
+    def test_wrapped_and_unusual_models(self, build):
+        batches = [random_batch(0)]
+        want = plain_step(build(), batches)
+        engine = scripts.ulysses_engine(build(), engine_config(3))
+        assert_same_step(engine_step(engine, batches, scripts.hand_sliced), want)
+
+    def test_without_an_mpu(self):
+        batches = [random_batch(0, prompt=4)]
+        want = plain_step(tiny_model(), batches)
+        model = tiny_model()
+        scripts.register(model)
+        assert_same_step(engine_step(sgd_engine(model, engine_config(3)), batches, scripts.hand_sliced), want)
+
+    @pytest.mark.parametrize("disable_in_eval", [False, True])
+    def test_evaluation(self, disable_in_eval):
+        batch = random_batch(dist.get_rank() if disable_in_eval else 0)
+        want = tiny_model().to(device())(**batch).loss
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(3), disable_in_eval=disable_in_eval)
+        engine.eval()
+        with torch.no_grad():
+            got = engine(batch["input_ids"], labels=batch["labels"]).loss if disable_in_eval else scripts.hand_sliced(
+                engine, batch)
+        torch.testing.assert_close(got, want)
+
+    def test_the_hooks_survive_a_deep_copy(self):
+        batch = random_batch(0)
+        want = tiny_model().to(device())(**batch).loss
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
+        torch.testing.assert_close(scripts.hand_sliced(copy.deepcopy(engine.module), batch), want)
+
+
+class TestRefused(DistributedTest):
+
+    def test_slices_of_different_lengths(self):
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(3))
+        with pytest.raises(ValueError, match="rank 0: 1 x 12 tokens.*rank 1: 1 x 11 tokens.*multiple of 2"):
+            scripts.hand_sliced(engine, random_batch(0, length=23))
+
+    def test_labels_that_one_rank_did_not_slice(self):
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(3))
+        ids = random_batch(0)["input_ids"]
+        with pytest.raises(ValueError, match="rank 1: 1 x 12 tokens, labels of another shape"):
+            engine(my_slice(ids), labels=ids if dist.get_rank() else my_slice(ids))
+
+    def test_a_loss_function_that_would_shift_again(self):
+        model = tiny_model()
+        model.loss_function = lambda logits, labels, **_: nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])
+        engine = scripts.ulysses_engine(model, engine_config(0))
+        with pytest.raises(RuntimeError, match="takes shift_labels.*sequence_parallel_loss"):
+            scripts.hand_sliced(engine, random_batch(0))
