@@ -26,9 +26,9 @@ $(INSTALLED): .venv/.requirements setup.py fork/release.py
 
 demo: setup
 	@echo "The first run downloads the model and compiles an op, which takes a few minutes."
-	$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < $(RANKS))" \
+	@$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < $(RANKS))" \
 		|| export DS_ACCELERATOR=cpu OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1}; \
-		$(BIN)/deepspeed --num_gpus $(RANKS) examples/finetune.py $(ARGS)
+		set -x; $(BIN)/deepspeed --num_gpus $(RANKS) examples/finetune.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
@@ -38,8 +38,8 @@ test-install: setup
 
 lint: setup
 	$(BIN)/ruff check .
-	$(BIN)/yapf --diff --parallel $(SOURCES)
+	@echo yapf --diff; $(BIN)/yapf --diff --parallel $(SOURCES)
 	$(BIN)/mypy
 
 format: setup
-	$(BIN)/yapf --in-place --parallel $(SOURCES)
+	@$(BIN)/yapf --in-place --parallel $(SOURCES)

@@ -16,7 +16,11 @@ from .release import PINNED, Release, unpack
 
 ROOTS = ("accelerator", "bin", "csrc", "deepspeed", "op_builder")
 # Links in upstream's git, copies in its archive. As links again, one edit reaches both places.
-LINKS = {"deepspeed/accelerator": "accelerator", "deepspeed/ops/csrc": "csrc", "deepspeed/ops/op_builder": "op_builder"}
+LINKS = {
+    "deepspeed/accelerator": "accelerator",
+    "deepspeed/ops/csrc": "csrc",
+    "deepspeed/ops/op_builder": "op_builder"
+}
 GENERATED = ("*/__pycache__/*", "*.so", "*/.*", "*~", "deepspeed/git_version_info_installed.py")
 
 Files = dict[str, bytes]

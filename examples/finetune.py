@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Fine-tunes a Hugging Face model on a text file with zero.Init, ZeRO-3 and Ulysses sequence parallelism.
+
+    deepspeed --num_gpus 3 examples/finetune.py [--data FILE]
+
+All ranks work on one sequence, so their number must divide the model's attention heads. On GPUs it uses NCCL, bf16
+and, if that is installed, flash attention. On CPUs it uses gloo and fp32.
+"""
+
+import argparse
+import importlib.util
+import json
+import math
+import sys
+import time
+import warnings
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    parser.add_argument("--data", type=Path, help="a text file (default: the documentation that ships with Python)")
+    parser.add_argument("--length", type=positive, default=192, help="tokens in a sequence (default: %(default)s)")
+    parser.add_argument("--sequences", type=positive, default=2, help="drawn from the text (default: %(default)s)")
+    parser.add_argument("--epochs", type=positive, default=3, help="passes over them (default: %(default)s)")
+    parser.add_argument("--lr", type=float, default=3e-5, help="learning rate (default: %(default)s)")
+    parser.add_argument("--no-compare",
+                        action="store_true",
+                        help="skip the comparison with plain PyTorch, for which rank 0 briefly loads the whole model")
+    parser.add_argument("--local_rank", type=int, help="set by the launcher")
+    return parser.parse_args()
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def read_text(path: Path | None) -> str:
+    if path is None:
+        return "\n".join(dict.fromkeys(topics.values()))
+    try:
+        # read_text also turns CRLF into LF.
+        return path.read_text(encoding=json.detect_encoding(path.read_bytes()))
+    except OSError as error:
+        sys.exit(f"Cannot read --data {path}: {error.strerror}.")
+    except UnicodeError:
+        sys.exit(f"--data {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+
+
+def shuffled_sequences(text: str, tokenizer: Any, length: int) -> torch.Tensor:
+    ids = tokenizer(text, verbose=False).input_ids
+    count = len(ids) // length
+    if not count:
+        sys.exit(f"The text has {len(ids)} tokens, too few for a sequence of {length}. Give more or lower --length.")
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return torch.tensor(ids[:count * length]).view(count, 1, length)[order]
+
+
+@torch.no_grad()
+def plain_loss(name: str, dtype: torch.dtype, ids_BS: torch.Tensor) -> float:
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(ids_BS.device)
+    return model(ids_BS, labels=ids_BS).loss.item()
+
+
+def sequence_loss(engine: Any, ids_BS: torch.Tensor) -> torch.Tensor:
+    """Each rank passes its slice, and gets the loss of the whole sequence."""
+    mine_BS = ids_BS.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(engine.device)
+    return engine(mine_BS, labels=mine_BS, use_cache=False).loss
+
+
+def compare(loss: float, expected: float, dtype: torch.dtype) -> None:
+    say(f"first loss {loss:.5f}, plain PyTorch {expected:.5f}")
+    if not math.isclose(loss, expected, rel_tol=1e-4 if dtype == torch.float32 else 2e-2):
+        sys.exit("The sharded loss differs from plain PyTorch's. If the model has dropout, pass --no-compare.")
+
+
+def show_shares(model: Any) -> None:
+    held = [0] * dist.get_world_size()
+    dist.all_gather_object(held, sum(param.numel() + param.ds_tensor.numel() for param in model.parameters()))
+    total = sum(param.ds_numel for param in model.parameters())
+    for rank, count in enumerate(held):
+        say(f"rank {rank} holds {count:,} of {total:,} weights ({count / total:.1%})")
+
+
+def say(text: str) -> None:
+    if dist.get_rank() == 0:
+        print(text, flush=True)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    text = read_text(arguments.data)
+    # torch warns about the names of collectives that DeepSpeed calls.
+    warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+    transformers.logging.disable_progress_bar()
+    deepspeed.init_distributed()
+    get_accelerator().set_device(dist.get_local_rank())
+    ranks, on_gpu = dist.get_world_size(), get_accelerator().device_name() != "cpu"
+    dtype = torch.bfloat16 if on_gpu and get_accelerator().is_bf16_supported() else torch.float32
+    flash = dtype == torch.bfloat16 and importlib.util.find_spec("flash_attn")
+    attention = "flash_attention_2" if flash else "sdpa"
+    length = math.ceil(arguments.length / ranks) * ranks
+    say(f"{arguments.model}: {ranks} ranks, {get_accelerator().communication_backend_name()}, {dtype}, {attention}, "
+        f"sequences of {length} tokens")
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+    sequences = shuffled_sequences(text, tokenizer, length)[:arguments.sequences]
+    expected = None
+    if dist.get_rank() == 0 and not arguments.no_compare:
+        # Before the registration below, which makes attention sequence-parallel in the whole process.
+        expected = plain_loss(arguments.model, dtype, sequences[0].to(get_accelerator().current_device_name()))
+
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "sequence_parallel_size": ranks,
+        "bf16": dict(enabled=dtype == torch.bfloat16),
+        "zero_optimization": dict(stage=3, reduce_bucket_size=50_000_000),
+        "optimizer": dict(type="AdamW", params=dict(lr=arguments.lr, torch_adam=True)),
+        "gradient_clipping": 1.0,
+    }
+    mpu = UlyssesSPAttentionHF.register_with_transformers(arguments.model, attention, ranks, micro_batch_size=1)
+    with deepspeed.zero.Init(config_dict_or_path=config, mpu=mpu):
+        model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation=attention)
+    show_shares(model)
+    engine, *_ = deepspeed.initialize(model=model, config=config, mpu=mpu)
+    engine.train()
+
+    for epoch in range(1, arguments.epochs + 1):
+        losses = []
+        for step, ids_BS in enumerate(sequences, 1):
+            start = time.perf_counter()
+            loss = sequence_loss(engine, ids_BS)
+            engine.backward(loss)
+            engine.step()
+            losses.append(loss.item())
+            if expected is not None and epoch == step == 1:
+                compare(losses[0], expected, dtype)
+            say(f"  step {step}/{len(sequences)}: loss {losses[-1]:.5f} ({time.perf_counter() - start:.1f} s)")
+        say(f"epoch {epoch}/{arguments.epochs}: mean loss {sum(losses) / len(losses):.5f}")
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""examples/finetune.py, through the launcher, on a tiny model."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import transformers
+
+from unit.common import choose_backend, gpu_count
+from unit.oracle import VOCABULARY, tiny_model
+from unit.ranks import free_port
+
+EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "finetune.py"
+TEXT = "the café opens\nat nine and shuts at five\n"
+
+
+@pytest.fixture(scope="module")
+def read_text():
+    return runpy.run_path(str(EXAMPLE))["read_text"]
+
+
+@pytest.mark.parametrize("encoding, newline", [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
+def test_text_is_the_same_however_it_was_saved(read_text, tmp_path, encoding, newline):
+    (tmp_path / "data").write_text(TEXT, encoding=encoding, newline=newline)
+    assert read_text(tmp_path / "data") == TEXT
+
+
+def test_unreadable_data_is_named(read_text, tmp_path):
+    with pytest.raises(SystemExit, match="Cannot read --data .*data: No such file"):
+        read_text(tmp_path / "data")
+    (tmp_path / "data").write_text(TEXT, encoding="cp1252")
+    with pytest.raises(SystemExit, match="Save it as UTF-8"):
+        read_text(tmp_path / "data")
+
+
+@pytest.mark.multigpu
+def test_trains_under_the_launcher(tmp_path, pytestconfig, record_property):
+    backend = choose_backend(None, 2, gpu_count(), pytestconfig.getoption("require_nccl"))
+    record_property("backend", backend)
+    words = {word: number % VOCABULARY for number, word in enumerate(dict.fromkeys(TEXT.split()))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, unk_token="the"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    tiny_model("llama").save_pretrained(tmp_path)
+    (tmp_path / "data").write_text(TEXT * 20, encoding="utf-8")
+
+    command = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={free_port()}"]
+    command += [EXAMPLE, "--model", tmp_path, "--data", tmp_path / "data", "--length=15", "--epochs=4", "--lr=1e-2"]
+    environment = dict(os.environ, OMP_NUM_THREADS="1", **({"DS_ACCELERATOR": "cpu"} if backend == "gloo" else {}))
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=600)
+
+    assert re.search(r"rank 1 holds .* \(50.0%\)", output) and "step 2/2" in output
+    first, plain = map(float, re.search(r"first loss (\S+), plain PyTorch (\S+)", output).groups())
+    assert first == pytest.approx(plain, rel=1e-4 if backend == "gloo" else 2e-2)
+    before, _, _, after = map(float, re.findall(r"mean loss (\S+)", output))
+    assert after < before / 2
