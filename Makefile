@@ -24,11 +24,15 @@ $(INSTALLED): .venv/.requirements setup.py fork/release.py
 	$(BIN)/python -m pip install --quiet --requirement requirements/dev.txt
 	@touch $@
 
+# The launcher ignores CUDA_VISIBLE_DEVICES when it is given --num_gpus.
 demo: setup
 	@echo "The first run downloads the model and compiles an op, which takes a few minutes."
 	@$(BIN)/python -c "import sys, torch; sys.exit(torch.cuda.device_count() < $(RANKS))" \
 		|| export DS_ACCELERATOR=cpu OMP_NUM_THREADS=$${OMP_NUM_THREADS:-1}; \
-		set -x; $(BIN)/deepspeed --num_gpus $(RANKS) examples/finetune.py $(ARGS)
+		ranks="--num_gpus $(RANKS)"; \
+		if [ -n "$$CUDA_VISIBLE_DEVICES" ] && [ "$$DS_ACCELERATOR" != cpu ]; then \
+			ranks="--include localhost:$$(echo "$$CUDA_VISIBLE_DEVICES" | cut -d, -f1-$(RANKS))"; fi; \
+		set -x; $(BIN)/deepspeed $$ranks examples/finetune.py $(ARGS)
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)

@@ -91,6 +91,12 @@ def normalize_config(config: dict, *, provisional: bool = False, unused: Collect
     return plain
 
 
+def precision_is_auto(config: dict) -> bool:
+    """Whether it is still to be decided if fp16 or bf16 is on."""
+    flags = [config[key].get("enabled") for key in ("fp16", "bf16", "bfloat16") if isinstance(config.get(key), dict)]
+    return any(map(_is_auto, flags)) and not any(_plain(flag, "enabled", []) for flag in flags if not _is_auto(flag))
+
+
 def _plain(value: Any, key: str, autos: list[str]) -> Any:
     """`value` with its text converted and its "auto" entries left out. Adds the keys of those to `autos`."""
     if _TEXT.search(key):

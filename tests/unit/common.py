@@ -11,6 +11,8 @@ import torch
 
 from unit.ranks import Ranks
 
+BUILD_TIMEOUT = 900
+
 _kept_ranks = {}
 
 
@@ -85,6 +87,12 @@ def build_ops():
 @functools.cache
 def _build_ops_once(backend):
     """Compiling takes minutes, which must not count against a test's time limit."""
-    ranks = Ranks(1, backend, init_distributed=False)
-    ranks.run(build_ops, {}, timeout=None)
+    ranks = Ranks(1, backend, init_distributed=False, interrupt_first=True)
+    try:
+        ranks.run(build_ops, {}, timeout=BUILD_TIMEOUT)
+    except pytest.fail.Exception as failure:
+        pytest.exit(
+            f"{failure}\nThe ops did not build. A build that was killed leaves a file named lock in torch's "
+            "extensions folder, on which the next one waits. Delete it.",
+            returncode=1)
     ranks.close()

@@ -34,8 +34,9 @@ _OUTCOMES = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xf
 class Ranks:
     """`world_size` processes that run one function after another, all ranks the same one."""
 
-    def __init__(self, world_size, backend, init_distributed=True, set_dist_env=True):
+    def __init__(self, world_size, backend, init_distributed=True, set_dist_env=True, interrupt_first=False):
         _start_server()
+        self._interrupt_first = interrupt_first
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
         self._logs = [Path(self._folder.name, f"{rank}.log") for rank in range(world_size)]
         self._log_offsets = [0] * world_size
@@ -69,6 +70,8 @@ class Ranks:
                     pipe.send_bytes(work)
             outcome, text = self._collect(timeout)
         except BaseException:
+            if self._interrupt_first:
+                self._interrupt()
             self.close()
             raise
         for rank in range(len(self._logs)):
@@ -89,6 +92,14 @@ class Ranks:
             pipe.close()
         self._processes, self._pipes = [], []
         self._folder.cleanup()
+
+    def _interrupt(self):
+        """Pass Ctrl-C on, so that a build can release its lock."""
+        for process in self._processes:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGINT)
+        for pipe in self._pipes:
+            pipe.poll(10)
 
     def _collect(self, timeout):
         deadline = None if timeout is None else time.monotonic() + timeout

@@ -10,10 +10,14 @@ per rank. The two forms are told apart by the autograd graph, with no communicat
 
 import functools
 import logging
+import math
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
 from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
@@ -27,14 +31,33 @@ Node = Any
 _FUNCTIONS = {("torch.distributed.nn.functional", name)
               for name in ("_AllGather", "_AllGatherBase", "_AllReduce", "_Broadcast")}
 _FUNCTIONAL_OPS = ("c10d_functional_all_reduce", "c10d_functional_all_gather", "c10d_functional_autograd_all_gather")
-_SCALE = "deepspeed_gradient_scale"
+# Keys in a node's metadata.
+_SCALES, _OUTPUT, _BESIDE = "deepspeed_gradient_scales", "deepspeed_model_output", "deepspeed_beside_sum"
 
 
-def count_loss_once(loss: torch.Tensor, sp_group: Any) -> torch.Tensor:
+def mark_activations(outputs: Any) -> None:
+    """Note what a forward returned. The graph holds no data, so it would look like a penalty on the weights."""
+    for output in tree_leaves(outputs):
+        if torch.is_tensor(output) and output.grad_fn is not None:
+            node: Node = output.grad_fn
+            node.metadata[_OUTPUT] = True
+
+
+def mark_beside(whole_loss: torch.Tensor, logits: torch.Tensor | None) -> None:
+    """A script may drop a whole loss on a rank without labels, and use zero times these logits in its place."""
+    if logits is None or logits.grad_fn is None or whole_loss.grad_fn is None:
+        return
+    _, (own, ) = _walk([whole_loss.grad_fn], stop=_is_ours)
+    node: Node = logits.grad_fn
+    node.metadata[_BESIDE] = _StandIn(weakref.ref(own), own.group, own._input_metadata[0].shape)
+
+
+def count_loss_once(loss: torch.Tensor, sp_group: Any, *, correct_collectives: bool = True) -> torch.Tensor:
     """The tensor to call backward on in place of `loss`. Its value is only fit for that.
 
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
+        correct_collectives: False leaves a loss that uses torch's collectives as it is.
     """
     if loss.grad_fn is None or (sp_group is None and not SumOfShares.ever_used):
         return loss
@@ -42,62 +65,99 @@ def count_loss_once(loss: torch.Tensor, sp_group: Any) -> torch.Tensor:
     head, joins = _walk([loss.grad_fn], stop=lambda node: _is_ours(node) or _sums_gradients(node, sp_group))
     if not joins:
         return loss
-    _complete_earlier_sums(joins)
-    ours = [node for node in joins if _is_ours(node) and not node.sum_gradients]
-    theirs = [node for node in joins if node not in ours]
-    has_direct_parameters = any(map(_is_leaf, head))
+    behind, _ = _walk([child for node in joins for child in _children(node)], stop=lambda _: False)
+    _complete_earlier_sums(joins, behind)
 
-    if has_direct_parameters and _share_activations(head, joins):
-        # Part of the loss bypasses the collectives and differs by rank, so it is a share. Collectives of larger
-        # tensors are then the model's own, as in attention over gathered keys, and their backward is right.
-        whole, gathered_losses = False, [node for node in theirs if _carries_loss_values(node)]
-        scales = {node: 1 / sp_size if node in gathered_losses else 1 for node in joins}
-    else:
-        # The whole loss is on every rank, any penalty on the weights included.
-        whole, gathered_losses = bool(theirs) or has_direct_parameters, theirs
-        scales = {node: sp_size if whole and node in ours else 1 for node in joins}
-
-    for node in ours:
-        # Ranks of its group that the engine takes for replicas would be averaged, not summed.
-        scales[node] *= dist.get_world_size(node.group) / sp_size
-    for node, scale in scales.items():
-        _scale_gradient(node, scale)
-    if gathered_losses:
+    local = _local_nodes(head, joins, behind)
+    terms = _whole_terms(local)
+    roots = [node.next_functions[index][0] for node, index in terms] if local else [loss.grad_fn]
+    _, whole = _walk(roots, stop=joins.__contains__)
+    ours = {node for node in joins if _is_ours(node) and not node.sum_gradients}
+    if whole - ours and not correct_collectives:
+        whole = set()
+    elif whole - ours:
         log_dist_once(
             f"The loss was aggregated over the {sp_size} sequence-parallel ranks with a differentiable collective, "
             f"which would make its gradient {sp_size} times too large. DeepSpeed corrects that. If your script makes "
             f'up for it already, remove that, or set "{SEQ_PARALLEL_LOSS_CORRECTION}": false in the config.',
             ranks=[0],
             level=logging.WARNING)
-    return loss / sp_size if whole else loss
+
+    for node, index in terms:
+        _scale_gradient(node, index, 1 / sp_size if whole else 1)
+    for node in ours:
+        # Its backward does not sum over its group, as that of torch's collectives does.
+        _scale_gradient(node, 0, dist.get_world_size(node.group) / (1 if node in whole else sp_size))
+    return loss / sp_size if whole and not local else loss
 
 
-def _walk(roots: Iterable[Node], stop: Callable[[Node], bool]) -> tuple[set[Node], set[Node]]:
+def _local_nodes(head: set[Node], joins: set[Node], behind: set[Node]) -> set[Node]:
+    """The nodes of `head` whose values differ by rank, since activations reach them past the collectives."""
+    parents = defaultdict(list)
+    for node in head:
+        for child in _children(node):
+            parents[child].append(node)
+    joined, _ = _walk(joins, stop=lambda _: False, neighbours=parents.__getitem__)
+    activations = [
+        node for node in head - joined if _OUTPUT in node.metadata or (node in behind and not _is_parameter(node))
+    ]
+    return _walk(activations, stop=lambda _: False, neighbours=parents.__getitem__)[0]
+
+
+def _whole_terms(local: set[Node]) -> list[tuple[Node, int]]:
+    """The inputs at which a number that all ranks share is added to a local one.
+
+    A collective that meets local values in any other way is the model's own, as in attention over gathered keys, and
+    its backward is right.
+    """
+    return [(node, index) for node in local
+            if node.name().startswith(("AddBackward", "SubBackward", "StackBackward")) and all(
+                child is None or math.prod(child._input_metadata[slot].shape) == 1
+                for child, slot in node.next_functions) for index, (child, _) in enumerate(node.next_functions)
+            if child is not None and child not in local]
+
+
+def _children(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def _walk(roots: Iterable[Node],
+          stop: Callable[[Node], bool],
+          neighbours: Callable[[Node], list[Node]] = _children) -> tuple[set[Node], set[Node]]:
     """The nodes that `roots` reach without passing one where `stop` holds, and the nodes where they stopped."""
     passed, stops = set(), set()
     stack = list(roots)
     while stack:
         node = stack.pop()
-        if node is None or node in passed or node in stops:
+        if node in passed or node in stops:
             continue
         if stop(node):
             stops.add(node)
         else:
             passed.add(node)
-            stack.extend(child for child, _ in node.next_functions)
+            stack.extend(neighbours(node))
     return passed, stops
 
 
-def _complete_earlier_sums(joins: set[Node]) -> None:
+def _complete_earlier_sums(joins: set[Node], behind: set[Node]) -> None:
     """A loss that is aggregated twice reaches the first sum with only a share of its gradient on each rank."""
-    inputs = [child for node in joins for child, _ in node.next_functions]
-    earlier, _ = _walk(inputs, stop=lambda node: not _carries_loss_values(node))
-    for node in filter(_is_ours, joins | earlier):
-        node.sum_gradients = node in earlier
+    for node in joins | behind:
+        if _is_ours(node):
+            node.sum_gradients = node in behind
+        elif (stand_in := node.metadata.get(_BESIDE)) and stand_in.own() not in joins | behind:
+            del node.metadata[_BESIDE]
+            node.register_prehook(stand_in.take_part)
 
 
-def _share_activations(head: set[Node], joins: set[Node]) -> bool:
-    return bool(_walk(joins, stop=lambda node: node in head and not _is_parameter(node))[1])
+class _StandIn(NamedTuple):
+    """Joins the backward all-reduce of a sum that the other ranks have in their graphs and this one has not."""
+    own: Callable[[], Node]
+    group: Any
+    shape: list[int]
+
+    def take_part(self, grads: tuple) -> None:
+        device = next(grad for grad in grads if grad is not None).device
+        dist.all_reduce(torch.zeros(self.shape, dtype=torch.float32, device=device), group=self.group)
 
 
 def _is_leaf(node: Node) -> bool:
@@ -131,19 +191,14 @@ def _sums_gradients(node: Node, sp_group: Any) -> bool:
     return group is None or set(dist.get_all_ranks_from_group(sp_group)) <= set(dist.get_all_ranks_from_group(group))
 
 
-def _carries_loss_values(node: Node) -> bool:
-    """Losses are numbers or lists of numbers. Activations have at least a token and a feature dimension."""
-    return all(sum(size > 1 for size in output.shape) <= 1 for output in node._input_metadata)
+def _scale_gradient(node: Node, index: int, scale: float) -> None:
+    """Scale what `node` sends back to its input number `index`."""
+    # A retained graph comes here again, so the hook is added once and reads the latest scales.
+    if _SCALES not in node.metadata:
+        node.metadata[_SCALES] = {}
+        node.register_hook(functools.partial(_apply_scales, node.metadata[_SCALES]))
+    node.metadata[_SCALES][index] = scale
 
 
-def _scale_gradient(node: Node, scale: float) -> None:
-    # A retained graph comes here again, so the hook is added once and reads the latest scale.
-    if _SCALE not in node.metadata:
-        if scale == 1:
-            return
-        node.register_prehook(functools.partial(_apply_scale, node.metadata))
-    node.metadata[_SCALE] = scale
-
-
-def _apply_scale(metadata: dict, grads: tuple) -> tuple:
-    return tuple(None if grad is None else grad * metadata[_SCALE] for grad in grads)
+def _apply_scales(scales: dict[int, float], grads: tuple, _: tuple) -> tuple:
+    return tuple(None if grad is None else grad * scales.get(index, 1) for index, grad in enumerate(grads))

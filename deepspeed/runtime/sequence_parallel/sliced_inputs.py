@@ -15,6 +15,7 @@ from deepspeed import comm as dist
 from deepspeed.runtime import hf_internals
 
 from .loss import IGNORE_INDEX, SumOfShares, sequence_parallel_loss
+from .loss_graph import mark_beside
 
 
 class UlyssesModelHooks:
@@ -96,7 +97,8 @@ class _SliceHooks:
         if kwargs.get("num_items_in_batch") is None:
             loss = sequence_parallel_loss(loss, labels, group)
         else:
-            loss = SumOfShares.apply(loss, group)
+            loss = SumOfShares.apply(loss.float(), group)
+        mark_beside(loss, output.get('logits') if is_mapping else output[1] if has_logits else None)
         if not is_mapping:
             return (loss, *output[1:])
         output["loss"] = loss

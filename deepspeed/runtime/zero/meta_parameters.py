@@ -10,7 +10,7 @@ read from its content, so every way of writing to it counts, and a partial write
 import functools
 import importlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -70,15 +70,17 @@ def shard_pending_meta_modules() -> None:
 
 
 def prepare_meta_module(root: nn.Module, device: torch.device) -> None:
-    """Before `root` is sharded: give its meta buffers storage, and let load_state_dict fill its meta parameters."""
-    storage: dict[torch.Tensor, torch.Tensor] = {}
-    for module in [module for module in root.modules() if any(tensor.is_meta for tensor in _tensors(module))]:
+    """Before a `root` with meta tensors is sharded: put its buffers on `device`, and let load_state_dict fill it."""
+    holders = [module for module in root.modules() if any(tensor.is_meta for tensor in _tensors(module))]
+    for module in holders:
         _make_fillable(module)
-        buffers = {name: buffer for name, buffer in module._buffers.items() if buffer is not None and buffer.is_meta}
-        vars(module)["_ds_meta_buffers"].update(buffers)
-        for name, buffer in buffers.items():
+    storage: dict[torch.Tensor, torch.Tensor] = {}
+    for module in root.modules() if holders else ():
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            if buffer.is_meta:
+                vars(module)["_ds_meta_buffers"].add(name)
             if buffer not in storage:
-                storage[buffer] = _unfilled_like(buffer, device)
+                storage[buffer] = _unfilled_like(buffer, device) if buffer.is_meta else buffer.to(device)
             module._buffers[name] = storage[buffer]
 
 
@@ -128,21 +130,30 @@ def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[torch.Tensor]:
 
 def _make_fillable(module: nn.Module) -> None:
     if "_ds_meta_buffers" not in vars(module):
-        vars(module).update(_ds_meta_buffers=set(), to_empty=functools.partial(_to_empty, module))
+        vars(module).update(_ds_meta_buffers=set(), _apply=functools.partial(_apply, module))
         module._register_load_state_dict_pre_hook(_load_into_shards, with_module=True)
 
 
-def _to_empty(module: nn.Module, **arguments: Any) -> nn.Module:
-    """Module.to_empty would put the whole module on every rank, in memory that looks filled."""
-    shard_pending_meta_modules()
-    if any(tensor.is_meta for tensor in _tensors(module)):
-        return type(module).to_empty(module, **arguments)
-    return module
+def _apply(module: nn.Module, function: Callable, *args: Any, **kwargs: Any) -> nn.Module:
+    """to_empty, here or on any parent, would put the whole module on every rank, in memory that looks filled."""
+    if "to_empty" in getattr(function, "__qualname__", ""):
+        shard_pending_meta_modules()
+        if not any(tensor.is_meta for tensor in _tensors(module)):
+            return module
+    return type(module)._apply(module, function, *args, **kwargs)
 
 
 def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, *_: Any) -> None:
     """Each rank takes its own part of a whole tensor, with no communication."""
     shard_pending_meta_modules()
+    for key in [key for key in module._buffers if was_meta(module, key)]:
+        value, buffer = state_dict.get(prefix + key), getattr(module, key)
+        if torch.is_tensor(value) and not value.is_meta and buffer is not None and value.shape == buffer.shape:
+            # With assign=True torch would keep the value's device.
+            state_dict[prefix + key] = value.to(buffer.device)
+            if not buffer.is_floating_point():
+                # Its right values may be all -1, which looks unfilled.
+                vars(module)["_ds_meta_buffers"].discard(key)
     status = deepspeed.zero.ZeroParamStatus
     params: dict[str, Any] = module._parameters
     for key, param in params.items():

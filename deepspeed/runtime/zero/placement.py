@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.utils import is_quantized_partition
+from deepspeed.runtime.zero.utils import is_quantized_partition, is_zero_param
 
 
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
@@ -26,10 +26,32 @@ def cast_open_shards(module: nn.Module, dtype: torch.dtype, castable: Collection
     if not any(getattr(param, "ds_dtype_is_open", False) for param in params):
         return
     for param in params:
-        shards = [getattr(param, name, None) for name in ("ds_tensor", "ds_secondary_tensor")]
-        if id(param) in kept_ids or param.dtype not in castable or any(map(is_quantized_partition, shards)):
+        if id(param) not in kept_ids and param.dtype in castable:
+            _cast(param, dtype)
+
+
+def match_open_shards(module: nn.Module) -> None:
+    """With no mixed precision, what a bare zero.Init built beside a pretrained model takes that model's dtype."""
+    params: list[Any] = [param for param in module.parameters() if is_zero_param(param)]
+    pretrained = [param for param in params if getattr(param, "ds_dtype_is_open", False)]
+    if not pretrained:
+        return
+    dtype = max(pretrained, key=lambda param: param.ds_numel * param.is_floating_point()).dtype
+    for param in params:
+        if not hasattr(param, "ds_dtype_is_open") and param.dtype in (torch.float16, torch.bfloat16):
+            _cast(param, dtype)
+
+
+def _cast(param: Any, dtype: torch.dtype) -> None:
+    shards = [getattr(param, name, None) for name in ("ds_tensor", "ds_secondary_tensor")]
+    if any(map(is_quantized_partition, shards)):
+        return
+    for tensor in (param, *shards):
+        if tensor is None or tensor.dtype == dtype:
             continue
-        for tensor in (param, *shards):
-            if tensor is not None and tensor.dtype != dtype:
-                cast = tensor.data.to(dtype)
-                tensor.data = get_accelerator().pin_memory(cast) if get_accelerator().is_pinned(tensor) else cast
+        cast = tensor.data.to(dtype)
+        if get_accelerator().is_pinned(tensor):
+            cast = get_accelerator().pin_memory(cast)
+            # DeepSpeed's own pinned memory is freed with the tensor that it returned, and by the address noted on it.
+            vars(tensor).update(vars(cast), ds_pinned_owner=cast)
+        tensor.data = cast

@@ -13,6 +13,8 @@ import torch
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime import hf_internals
+from deepspeed.runtime.config_input import precision_is_auto, read_config
+from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.utils import is_zero_param
 
 
@@ -31,6 +33,11 @@ class PretrainedLoader:
         self._dtype_is_open = dtype_is_open
         self._undo = ExitStack()
         self._loading = False
+
+    def read_precision(self, config: Any) -> None:
+        """A precision of "auto" leaves the dtype open too, except on NVMe, where shards cannot be cast later."""
+        if precision_is_auto(read_config(config)) and self._init.remote_device != OffloadDeviceEnum.nvme:
+            self._dtype_is_open = True
 
     def attach(self, new_class: type | None = None) -> None:
         """Call when the block starts, and for each Module class defined in it: transformers may be imported there."""

@@ -10,7 +10,7 @@ from torch import nn
 
 from deepspeed import comm as dist
 from deepspeed.runtime.zero.meta_parameters import is_unfilled, was_meta
-from deepspeed.runtime.zero.partition_parameters import GatheredParameters
+from deepspeed.runtime.zero.partition_parameters import GatheredParameters, ZeroParamStatus
 
 
 def refuse_meta_tensors(module: nn.Module) -> None:
@@ -31,9 +31,11 @@ class UnfilledGuard:
         if self._on_any_rank([any(flags)])[0]:
             flags = self._on_any_rank(flags)
         self._suspects = {name: slots[name] for name, flag in zip(slots, flags, strict=True) if flag}
-        self._hook = None
-        if self._suspects:
-            self._hook = engine.module.register_forward_pre_hook(lambda *_: self.check(), prepend=True)
+        # A script may call any part of the model first.
+        self._hooks = [
+            module.register_forward_pre_hook(lambda *_: self.check(), prepend=True)
+            for module in engine.module.modules() if self._suspects
+        ]
 
     @torch.no_grad()
     def check(self) -> None:
@@ -44,9 +46,10 @@ class UnfilledGuard:
         optimized = {param for group in getattr(optimizer, "fp16_groups", ()) for param in group}
         tensors = [getattr(*slot) for slot in self._suspects.values()]
         unfilled = []
-        for tensor in tensors:
-            with GatheredParameters(tensor):
-                unfilled.append(is_unfilled(tensor))
+        for slot, tensor in zip(self._suspects.values(), tensors, strict=True):
+            sharded = getattr(tensor, "ds_status", None) == ZeroParamStatus.NOT_AVAILABLE
+            with GatheredParameters(tensor, enabled=sharded):
+                unfilled.append((isinstance(tensor, nn.Parameter) or was_meta(*slot)) and is_unfilled(tensor))
                 if tensor in optimized:
                     _refresh_master_copy(optimizer, tensor)
         if names := [name for name, flag in zip(self._suspects, self._on_any_rank(unfilled), strict=True) if flag]:
@@ -60,8 +63,8 @@ class UnfilledGuard:
         self.remove()
 
     def remove(self) -> None:
-        if self._hook is not None:
-            self._hook.remove()
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def _on_any_rank(self, flags: list) -> list[int]:
         if self._engine.dist_backend is None:

@@ -167,3 +167,7 @@ class TestInitialize(DistributedTest):
                                           lr_scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 1),
                                           config=config)
         assert engine.get_lr() == [0.25]
+
+    def test_clipping_may_stay_auto_where_nothing_is_trained(self):
+        engine, *_ = deepspeed.initialize(model=nn.Linear(2, 2), config=engine_config(gradient_clipping="auto"))
+        assert engine(torch.ones(2, device=engine.device)).shape == (2, )

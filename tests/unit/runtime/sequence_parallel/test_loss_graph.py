@@ -83,6 +83,33 @@ class TestForms(DistributedTest):
         check(lambda engine, batch: deepspeed.sequence_parallel_loss(scripts.hand_sliced(engine, batch),
                                                                      scripts.my_slice(batch["labels"])))
 
+    def test_a_whole_loss_averaged_again_and_dropped_where_no_label_is(self):
+
+        def script(engine, batch):
+            labels = scripts.my_slice(batch["labels"])
+            output, count = engine(scripts.my_slice(batch["input_ids"]), labels=labels), (labels != -100).sum()
+            loss = output.loss if count else output.logits.sum() * 0
+            return differentiable.all_reduce(loss * count) / (batch["labels"] != -100).sum()
+
+        check(script, stage=3)
+
+    def test_gathered_token_losses_of_several_rows_plus_a_share(self):
+
+        def script(engine, batch):
+            shard = scripts.shard(batch)
+            losses = nn.functional.cross_entropy(engine(**shard).logits.mT, shard["shift_labels"], reduction="none")
+            return (torch.cat(differentiable.all_gather(losses)).sum() + losses.sum()) / (2 * 23)
+
+        batches = [random_batch(0, rows=2)]
+        want = plain_step(tiny_model(), batches, lambda *args: 2 * model_loss(*args))
+        assert_same_update(
+            engine_step(scripts.ulysses_engine(tiny_model(), engine_config(0), rows=2), batches, script), want)
+
+    def test_a_share_from_a_second_forward_is_no_penalty(self):
+        check(lambda *args: scripts.all_gather(*args) + scripts.own_share(*args),
+              lambda *args: 2 * model_loss(*args),
+              stage=0)
+
     @pytest.mark.world_size(4)
     def test_a_loss_averaged_over_all_replicas(self):
         batches = [random_batch(seed) for seed in range(2)]
@@ -125,11 +152,14 @@ class GatheringAttention(nn.Module):
 
 class TestEngine(DistributedTest):
 
-    def test_a_collective_inside_the_model_is_left_alone(self):
+    @pytest.mark.parametrize("pooled", [False, True])
+    def test_a_collective_inside_the_model_is_left_alone(self, pooled):
         x = torch.randn(6, 4, generator=torch.Generator().manual_seed(1)).to(device())
-        want = plain_step(GatheringAttention(lambda keys: keys), [x], lambda model, x: model(x))
+        plain = GatheringAttention(lambda keys: keys.sum(0, keepdim=True) if pooled else keys)
+        want = plain_step(plain, [x], lambda model, x: model(x))
         mpu.initialize_sequence_parallel(2)
-        model = GatheringAttention(lambda keys: torch.cat(differentiable.all_gather(keys)))
+        model = GatheringAttention(lambda keys: differentiable.all_reduce(keys.sum(0, keepdim=True))
+                                   if pooled else torch.cat(differentiable.all_gather(keys)))
         engine = sgd_engine(model, engine_config(2), mpu=mpu)
         assert_same_update(engine_step(engine, [x.chunk(2)[dist.get_rank()]], lambda engine, x: engine(x)), want)
 
@@ -161,6 +191,14 @@ class TestEngine(DistributedTest):
         want = plain_step(tiny_model(), batches, lr=2.0)
         engine = scripts.ulysses_engine(tiny_model(), engine_config(3, sequence_parallel_loss_correction=False))
         assert_same_step(engine_step(engine, batches, scripts.all_gather), want)
+
+    def test_the_config_key_leaves_the_public_function_right(self):
+        batches = [random_batch(0)]
+        want = plain_step(tiny_model(), batches)
+        model = tiny_model()
+        scripts.register(model)
+        engine = sgd_engine(model, engine_config(3, sequence_parallel_loss_correction=False))
+        assert_same_step(engine_step(engine, batches, scripts.public_function), want)
 
     def test_no_communication_and_no_compounding_on_a_retained_graph(self):
         weight = torch.ones((), device=device(), requires_grad=True)

@@ -81,6 +81,16 @@ class TestLoad(DistributedTest):
             model = AutoModelForCausalLM.from_pretrained(folder)
         assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
 
+    @pytest.mark.parametrize("arguments", [{}, dict(config_dict_or_path=engine_config(bf16={"enabled": "auto"}))])
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_an_open_dtype_is_settled_at_initialize(self, tmp_path, arguments, dtype):
+        folder = saved(tiny_model(), tmp_path)
+        with zero.Init(**arguments):
+            model = nn.Sequential(AutoModelForCausalLM.from_pretrained(folder), nn.Linear(4, 4))
+        sgd_engine(model, engine_config(bf16={"enabled": dtype == torch.bfloat16}))
+        assert {param.ds_tensor.dtype for param in model.parameters()} == {dtype}
+        assert_same_weights(model[0], tiny_model().to(dtype))
+
     def test_a_new_head_is_initialised(self, tmp_path):
         folder = saved(tiny_model(), tmp_path)
         torch.manual_seed(dist.get_rank())

@@ -172,6 +172,19 @@ class TestFilled(DistributedTest):
         batches = [random_batch(0)]
         assert_same_step(engine_step(sgd_engine(model, engine_config()), batches), plain_step(reference, batches))
 
+    def test_the_first_forward_runs_with_gathered_parameters(self):
+        engine = sgd_engine(Net("meta"), engine_config())
+        load(engine.module)
+        with zero.GatheredParameters(list(engine.parameters())), torch.no_grad():
+            torch.testing.assert_close(engine(*inputs()), filled_net().to(device())(*inputs()))
+
+    def test_an_integer_buffer_of_minus_ones(self):
+        net = Net("meta")
+        net.register_buffer("index", torch.empty(2, dtype=torch.long, device="meta"))
+        engine = sgd_engine(net, engine_config())
+        net.load_state_dict({**filled_net().state_dict(), "index": torch.full((2, ), -1)})
+        assert_trains(engine)
+
     def test_the_block_sets_the_dtype(self):
         with zero.Init(dtype=torch.bfloat16), accelerate.init_empty_weights():
             net = Net()
@@ -206,15 +219,26 @@ class TestUnfilled(DistributedTest):
         with pytest.raises(RuntimeError, match="^model.rotary_emb.inv_freq"):
             sgd_engine(model, engine_config())(**random_batch(0))
 
+    def test_to_empty_on_an_ordinary_parent(self):
+        parent = nn.Sequential(under_a_meta_device()).to_empty(device=device())
+        with pytest.raises(RuntimeError, match="0.shift, 0.first.weight"):
+            sgd_engine(parent, engine_config())(*inputs())
+
+    def test_a_part_that_is_called_on_its_own(self):
+        with pytest.raises(RuntimeError, match="first.weight"):
+            sgd_engine(under_a_meta_device(), engine_config()).module.first(*inputs())
+
     def test_an_integer_parameter(self):
         net = filled_net()
         net.codes = nn.Parameter(torch.empty(4, dtype=torch.int8, device="meta"), requires_grad=False)
         with pytest.raises(RuntimeError, match="^codes: "):
             sgd_engine(net, engine_config())(*inputs())
 
-    def test_saving(self, tmp_path):
+    @pytest.mark.parametrize("save", ["save_checkpoint", "save_16bit_model"])
+    def test_saving(self, tmp_path, save):
+        config = engine_config(zero=dict(stage3_gather_16bit_weights_on_model_save=True))
         with pytest.raises(RuntimeError, match="first.weight"):
-            sgd_engine(under_a_meta_device(), engine_config()).save_checkpoint(tmp_path)
+            getattr(sgd_engine(under_a_meta_device(), config), save)(tmp_path)
         assert not list(tmp_path.iterdir())
 
     @pytest.mark.parametrize("stage", [0, 2])
