@@ -25,7 +25,8 @@ AUTO = "auto"
 # "auto" means the default, except for these keys, where the default would change what is trained or what fits.
 _NEEDS_A_VALUE = ("zero_optimization", "zero_optimization.stage", "zero_optimization.offload_*.device",
                   "gradient_clipping", "sequence_parallel_size", "data_parallel_size", "tensor_parallel.autotp_size",
-                  "optimizer", "optimizer.*", "scheduler", "scheduler.*")
+                  "sequence_parallel", "sequence_parallel.size", "optimizer", "optimizer.*", "scheduler",
+                  "scheduler.*")
 _HARMLESS_ALL_THE_SAME = ("optimizer.params.betas", "optimizer.params.eps", "scheduler.params.warmup_min_lr")
 # Off is plain PyTorch's precision, so the result is right, but the job is larger and slower than was meant.
 _WORTH_A_WARNING = ("fp16.enabled", "bf16.enabled", "bfloat16.enabled", "torch_autocast.enabled")

@@ -36,10 +36,10 @@ def tiny_config(kind="qwen2", **overrides):
     return transformers.AutoConfig.for_model(kind, **{**sizes, **overrides})
 
 
-def tiny_model(kind="qwen2", **overrides):
+def tiny_model(kind="qwen2", attention="sdpa", **overrides):
     """The same random model on every rank and in every call."""
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **overrides), attn_implementation="sdpa")
+    return transformers.AutoModelForCausalLM.from_config(tiny_config(kind, **overrides), attn_implementation=attention)
 
 
 def saved(model, folder, **options):
@@ -55,6 +55,20 @@ def random_batch(seed, *, rows=1, length=24, prompt=0):
     ids = torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed)).to(device())
     positions = torch.arange(length, device=device()).repeat(rows, 1)
     return dict(input_ids=ids, labels=ids.masked_fill(positions < prompt, -100), position_ids=positions)
+
+
+def packed_batch(seed, *rows):
+    """Each row is a list of the lengths of its documents."""
+    batch = random_batch(seed, rows=len(rows), length=sum(rows[0]))
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows]).to(device())
+    return dict(batch, position_ids=positions, labels=batch["labels"].masked_fill(positions == 0, -100))
+
+
+def padded_batch(seed, *rows):
+    """Each row is a string with "." for padding. Every label is kept, so padding's own outputs count too."""
+    batch = random_batch(seed, rows=len(rows), length=len(rows[0]))
+    mask = torch.tensor([[int(mark != ".") for mark in row] for row in rows], device=device())
+    return dict(batch, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
 
 
 def engine_config(stage=3, zero=None, **extra):
@@ -99,6 +113,13 @@ class Step:
 
 def model_loss(model, batch):
     return model(**batch).loss
+
+
+def token_mean(model, batches):
+    """The loss in which every labelled token of `batches` weighs the same."""
+    counts = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
+    return sum(model(**batch).loss * count
+               for batch, count in zip(batches, counts, strict=True) if count) / sum(counts)
 
 
 def plain_step(model, batches, loss_of=model_loss, *, clip=0.0, lr=1.0):

@@ -12,7 +12,7 @@ import torch
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.runtime import hf_internals
+from deepspeed.runtime.hf_internals import loading, names
 from deepspeed.runtime.config_input import precision_is_auto, read_config
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.utils import is_zero_param
@@ -41,9 +41,9 @@ class PretrainedLoader:
 
     def attach(self, new_class: type | None = None) -> None:
         """Call when the block starts, and for each Module class defined in it: transformers may be imported there."""
-        base_class = hf_internals.model_base_class() if new_class is None else new_class
-        if base_class is not None and hf_internals.is_model_base_class(base_class):
-            self._undo.enter_context(hf_internals.wrap_from_pretrained(base_class, self._wrap))
+        base_class = names.model_base_class() if new_class is None else new_class
+        if base_class is not None and loading.is_model_base_class(base_class):
+            self._undo.enter_context(loading.wrap_from_pretrained(base_class, self._wrap))
 
     def detach(self) -> None:
         self._undo.close()
@@ -74,9 +74,9 @@ class PretrainedLoader:
         self._init.unpatch_init_and_builtins()
         self._loading = True
         try:
-            with hf_internals.zero3_loading(construct_in=self._constructing,
-                                            share_errors=_errors_of_rank_0,
-                                            wrap_tie_check=_with_values):
+            with loading.zero3_loading(construct_in=self._constructing,
+                                       share_errors=_errors_of_rank_0,
+                                       wrap_tie_check=_with_values):
                 yield
         finally:
             self._loading = False

@@ -10,18 +10,42 @@ import torch.distributed.nn.functional as differentiable
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
-from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 from deepspeed.sequence.cross_entropy import vocab_parallel_cross_entropy
-from unit.oracle import VOCABULARY, sgd_engine
+from unit.oracle import VOCABULARY, device, engine_config, sgd_engine
 
 
 def register(model, sp_size=None, rows=1, **options):
-    return UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", sp_size or dist.get_world_size(), rows,
-                                                           **options)
+    return UlyssesSPAttentionHF.register_with_transformers(model, model.config._attn_implementation, sp_size
+                                                           or dist.get_world_size(), rows, **options)
 
 
 def ulysses_engine(model, config, sp_size=None, lr=1.0, **options):
     return sgd_engine(model, config, lr, mpu=register(model, sp_size, **options))
+
+
+def block_engine(model, stage=3, size=None, **extra):
+    return sgd_engine(model, engine_config(stage, sequence_parallel={"size": size or dist.get_world_size()}, **extra))
+
+
+def adapter(loader):
+    return UlyssesSPDataLoaderAdapter(loader, mpu.get_sequence_parallel_rank(), mpu.get_sequence_parallel_group(),
+                                      mpu.get_sequence_parallel_world_size(), device())
+
+
+def on_rank_0(*batches):
+    """A loader that gives `batches` on rank 0 and nothing on the others."""
+    return list(batches) if dist.get_rank() == 0 else []
+
+
+def through_the_block(engine, batch):
+    (mine, ) = engine.shard_loader(on_rank_0(batch))
+    return engine(**mine).loss
+
+
+def through_the_adapter(engine, batch):
+    (mine, ) = adapter(on_rank_0(batch))
+    return deepspeed.sequence_parallel_loss(engine(**mine, labels=mine["shift_labels"]).loss, mine["shift_labels"])
 
 
 def my_slice(tensor):
@@ -98,3 +122,7 @@ def own_share(engine, batch):
 
 def hand_sliced(engine, batch):
     return engine(my_slice(batch["input_ids"]), labels=my_slice(batch["labels"])).loss
+
+
+def all_hand_sliced(engine, batch):
+    return engine(**{key: my_slice(tensor) for key, tensor in batch.items()}).loss

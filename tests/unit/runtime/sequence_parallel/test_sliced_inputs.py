@@ -3,8 +3,6 @@
 # DeepSpeed Team
 """A script that slices its batch by hand and reads `.loss`."""
 
-import copy
-
 import peft
 import pytest
 import torch
@@ -14,15 +12,12 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from unit.common import DistributedTest
-from unit.oracle import (assert_same_step, device, engine_config, engine_step, plain_step, random_batch, sgd_engine,
-                         tiny_config, tiny_model)
+from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, padded_batch, plain_step,
+                         random_batch, sgd_engine, tiny_config, tiny_model)
+from unit.util import logged_warnings
 
 from . import scripts
 from .scripts import my_slice
-
-
-def with_positions(engine, batch):
-    return engine(**{key: my_slice(tensor) for key, tensor in batch.items()}).loss
 
 
 def as_a_tuple(engine, batch):
@@ -60,6 +55,20 @@ class Wrapper(nn.Module):
         return self.inner(*args, **kwargs)
 
 
+class CallsBackbone(Wrapper):
+
+    def forward(self, ids, targets):
+        logits = self.inner.lm_head(self.inner.model(ids).last_hidden_state)
+        return nn.functional.cross_entropy(logits[0], targets[0])
+
+
+class OwnLoss(transformers.Qwen2ForCausalLM):
+
+    def forward(self, input_ids, labels=None, **kwargs):
+        logits = super().forward(input_ids, position_ids=kwargs["position_ids"]).logits
+        return {"loss": nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])}
+
+
 def lora_model():
     return peft.get_peft_model(tiny_model(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
 
@@ -89,9 +98,10 @@ class TestExact(DistributedTest):
         engine = scripts.ulysses_engine(tiny_model("llama", **sizes), engine_config(stage), rows=2)
         assert_same_step(engine_step(engine, [batch], scripts.hand_sliced), want)
 
-    @pytest.mark.parametrize(
-        "script",
-        [with_positions, as_a_tuple, all_positional, with_a_token_count, from_embeddings, shifted_but_no_positions])
+    @pytest.mark.parametrize("script", [
+        scripts.all_hand_sliced, as_a_tuple, all_positional, with_a_token_count, from_embeddings,
+        shifted_but_no_positions
+    ])
     def test_ways_to_call(self, script):
         batches = [random_batch(0, prompt=4)]
         want = plain_step(tiny_model(), batches)
@@ -122,11 +132,41 @@ class TestExact(DistributedTest):
                 engine, batch)
         torch.testing.assert_close(got, want)
 
-    def test_the_hooks_survive_a_deep_copy(self):
-        batch = random_batch(0)
-        want = tiny_model().to(device())(**batch).loss
+    def test_a_wrapper_that_calls_the_backbone(self):
+
+        def loss_of(engine, batch):
+            shard = scripts.shard(batch)
+            return deepspeed.sequence_parallel_loss(engine(shard["input_ids"], shard["shift_labels"]),
+                                                    shard["shift_labels"])
+
+        batches = [random_batch(0)]
+        want = plain_step(CallsBackbone(), batches, lambda model, b: model(b["input_ids"][:, :-1], b["labels"][:, 1:]))
+        assert_same_step(engine_step(scripts.ulysses_engine(CallsBackbone(), engine_config(3)), batches, loss_of),
+                         want)
+
+    def test_the_whole_mask_beside_a_slice(self):
+        batches = [padded_batch(0, "...." + "x" * 20)]
+        want = plain_step(tiny_model(), batches)
+
+        def script(engine, batch):
+            mine = {key: my_slice(tensor) for key, tensor in batch.items()}
+            return engine(**{**mine, "attention_mask": batch["attention_mask"]}).loss
+
+        assert_same_step(engine_step(scripts.ulysses_engine(tiny_model(), engine_config(0)), batches, script), want)
+
+    def test_compiled(self):
+        batches = [packed_batch(0, [5, 12, 7])]
+        want = plain_step(tiny_model(), batches)
         engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
-        torch.testing.assert_close(scripts.hand_sliced(copy.deepcopy(engine.module), batch), want)
+        engine.compile(backend="aot_eager")
+        assert_same_step(engine_step(engine, batches, scripts.all_hand_sliced), want)
+
+    def test_says_once_that_the_loss_is_whole(self):
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
+        with logged_warnings() as warnings:
+            for seed in range(2):
+                scripts.hand_sliced(engine, random_batch(seed))
+        assert sum("do not weight it" in text for text in warnings) == (dist.get_rank() == 0)
 
 
 class TestRefused(DistributedTest):
@@ -148,3 +188,13 @@ class TestRefused(DistributedTest):
         engine = scripts.ulysses_engine(model, engine_config(0))
         with pytest.raises(RuntimeError, match="takes shift_labels.*sequence_parallel_loss"):
             scripts.hand_sliced(engine, random_batch(0))
+
+    def test_a_loss_of_the_models_own_without_logits(self):
+        engine = scripts.ulysses_engine(OwnLoss._from_config(tiny_config()), engine_config(0))
+        with pytest.raises(RuntimeError, match="OwnLoss did not compute its loss with a loss_function"):
+            scripts.hand_sliced(engine, random_batch(0))
+
+    def test_a_mask_of_pairs_of_tokens(self):
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
+        with pytest.raises(ValueError, match="attention_mask of another shape.*not with a 4-D mask"):
+            engine(my_slice(random_batch(0)["input_ids"]), attention_mask=torch.ones(1, 1, 12, 12, device=device()))

@@ -1,0 +1,129 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""How transformers chooses an attention function, and how it describes a mask."""
+
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from .names import MODELING, need
+
+_MASKING = "transformers.masking_utils"
+
+# The functions that masks are made from, with the pattern that each means and the variable that holds its size.
+_PATTERNS = {
+    "causal_mask_function": ("causal", None),
+    "bidirectional_mask_function": ("all", None),
+    # A slice shows only some borders between documents. They are worked out again for the whole sequence.
+    "packed_sequence_mask_function": ("all", None),
+    "sliding_window_overlay": ("behind", "sliding_window"),
+    "sliding_window_bidirectional_overlay": ("around", "sliding_window"),
+    "chunked_overlay": ("chunk", "chunk_size"),
+    "blockwise_overlay": ("block", "block_sequence_ids"),
+}
+_MASK_KINDS = {"sdpa_mask": "sdpa", "flash_attention_mask": "flash", "flex_attention_mask": "flex"}
+
+
+class Pattern(NamedTuple):
+    """Which keys a query may see: a kind from the table above and its size, or "and" or "or" and their parts."""
+    kind: str
+    value: Any = None
+
+
+def read_pattern(mask_function: Callable) -> Pattern:
+    """Its kind is "unknown", and its value a name, if any part is not one of transformers' own."""
+    qualified = getattr(mask_function, "__qualname__", repr(mask_function))
+    name = qualified.split(".")[0] if getattr(mask_function, "__module__", None) == _MASKING else None
+    if name is None:
+        return Pattern("unknown", qualified)
+    variables = inspect.getclosurevars(mask_function).nonlocals
+    if name == "remap_positions_for_packed_sequence":
+        return read_pattern(variables["mask_function"])
+    if name in ("and_masks", "or_masks"):
+        parts = [read_pattern(part) for part in variables["mask_functions"]]
+        return next((part for part in parts if part.kind == "unknown"), Pattern(name.removesuffix("_masks"), parts))
+    if name not in _PATTERNS:
+        return Pattern("unknown", qualified)
+    kind, variable = _PATTERNS[name]
+    return Pattern(kind, variable and variables[variable])
+
+
+def implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def is_registered(name: str | None) -> bool:
+    """Whether models reach this attention through the registry. They call their eager attention directly."""
+    return name in registry() and not (name or "").endswith("eager")
+
+
+def registry() -> Any:
+    return need(MODELING, "ALL_ATTENTION_FUNCTIONS")
+
+
+def intercept(name: str, make: Callable[[Callable[[], Callable]], Callable]) -> Callable[[], None]:
+    """Put `make(core)` in the registry, where `core()` is the function that would be there. Returns the undo."""
+    functions = registry()
+    own = functions._local_mapping.get(name)
+    functions[name] = ours = make(lambda: own or functions._global_mapping[name])
+
+    def undo() -> None:
+        if functions._local_mapping.get(name) is ours:
+            _restore(functions, name, own)
+
+    return undo
+
+
+def mask_kind(name: str) -> str | None:
+    """The kind of mask that this attention takes: sdpa, flash, flex or additive. None if it is given no mask."""
+    masks = _mask_registry()
+    if masks is not None and name in masks._global_mapping:
+        return _MASK_KINDS.get(getattr(masks._global_mapping[name], "__name__", ""), "additive")
+    return next((kind for kind in ("flash", "flex") if kind in name), "sdpa" if name == "sdpa" else None)
+
+
+def is_stock_sdpa(function: Callable) -> bool:
+    return getattr(function, "__module__", None) == "transformers.integrations.sdpa_attention"
+
+
+@contextmanager
+def masks_made_by(name: str, make: Callable[[Any, Callable], Any]) -> Iterator[None]:
+    """Masks come from `make(config, mask_function)`, unless that gives None."""
+    masks = _mask_registry()
+    if masks is None or name not in masks:
+        yield
+        return
+    own, original = masks._local_mapping.get(name), masks[name]
+    masks[name] = _MaskMaker(make, original)
+    try:
+        yield
+    finally:
+        _restore(masks, name, own)
+
+
+class _MaskMaker:
+
+    def __init__(self, make: Callable, original: Callable) -> None:
+        self._make, self._original = make, original
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        mask = self._make(kwargs.get("config"), kwargs.get("mask_function"))
+        return self._original(*args, **kwargs) if mask is None else mask
+
+
+def _mask_registry() -> Any:
+    """None before transformers 4.53, where each model builds its own mask."""
+    if _MASKING not in sys.modules and importlib.util.find_spec(_MASKING) is None:
+        return None
+    return need(_MASKING, "ALL_MASK_ATTENTION_FUNCTIONS")
+
+
+def _restore(functions: Any, name: str, own: Callable | None) -> None:
+    if own is None:
+        del functions[name]
+    else:
+        functions[name] = own

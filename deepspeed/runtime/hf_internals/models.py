@@ -1,0 +1,157 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""How a transformers model is put together, and which of its parts look at the whole sequence."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from .names import gone, model_base_class
+
+# The layer types whose only link between tokens is the registered attention function.
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
+# Packages whose forwards read shift_labels themselves, without loss_function.
+_FUSED_LOSSES = ("liger_kernel.", "cut_cross_entropy.")
+
+
+def outermost_models(module: nn.Module) -> Iterator[Any]:
+    base_class = model_base_class()
+    if base_class is not None and isinstance(module, base_class):
+        yield module
+    elif base_class is not None:
+        for child in module.children():
+            yield from outermost_models(child)
+
+
+def path_to_backbone(model: Any) -> list[Any]:
+    """`model`, and the models nested in it down to the one that embeds the text and holds its layers."""
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        return [model]
+    base_class: Any = model_base_class()
+    return [model] + [
+        module for module in model.modules()
+        if module is not model and isinstance(module, base_class) and any(embedding is m for m in module.modules())
+    ]
+
+
+def text_config(config: Any) -> Any:
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def forward_parameters(model: Any) -> list[str]:
+    """The names that forward takes by position. A subclass may hide them behind *args."""
+    for cls in type(model).__mro__:
+        if "forward" in vars(cls):
+            parameters = list(inspect.signature(vars(cls)["forward"]).parameters.values())[1:]
+            if names := [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]:
+                return names
+    return []
+
+
+def predicts_next_token(model: Any) -> bool:
+    """Whether `model` shifts its labels by one token."""
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def swap_loss_function(model: Any, replacement: Callable) -> Callable[[], None]:
+    """Give this one model another loss_function. Returns the function that undoes it."""
+    attribute = getattr(type(model), "loss_function", None)
+    if not isinstance(attribute, property) or attribute.fset is None:
+        raise gone("a settable PreTrainedModel.loss_function")
+    had_its_own, original = "_loss_function" in vars(model), model.loss_function
+    model.loss_function = replacement
+
+    def undo() -> None:
+        if model.loss_function is replacement:
+            model.loss_function = original
+            if not had_its_own:
+                del model._loss_function
+
+    return undo
+
+
+def may_read_shift_labels(forward: Callable, *, written_for_shards: bool) -> bool:
+    """Whether a forward that bypasses loss_function can be trusted to use shift_labels.
+
+    Args:
+        written_for_shards: the caller passed shift_labels, so code of its own will expect them.
+    """
+    package = getattr(forward, "__module__", None) or ""
+    return package.startswith(_FUSED_LOSSES) or (written_for_shards and not package.startswith("transformers."))
+
+
+def attention_layers(backbone: nn.Module) -> dict[str, nn.Module]:
+    """The innermost modules that say they are attention."""
+
+    def is_attention(module: nn.Module) -> bool:
+        return type(module).__name__.endswith("Attention") or "is_causal" in vars(module)
+
+    return {
+        name: module
+        for name, module in backbone.named_modules()
+        if is_attention(module) and sum(map(is_attention, module.modules())) == 1
+    }
+
+
+def unusual_layer_types(config: Any) -> list[str]:
+    return sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS)
+
+
+def accelerate_allows_token_mixing() -> bool:
+    """accelerate has its own switch for this, and does not pass it on."""
+    state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+    handler = getattr(getattr(state, "_shared_state", {}).get("parallelism_config"), "sp_handler", None)
+    return bool(getattr(handler, "sp_allow_recurrent_layers", False))
+
+
+def adds_virtual_tokens(root: nn.Module) -> bool:
+    """peft's prompt and prefix tuning."""
+    configs = [getattr(module, "peft_config", {}) for module in root.modules() if hasattr(type(module), "get_prompt")]
+    return any(config.is_prompt_learning for by_name in configs for config in by_name.values())
+
+
+def rope_depends_on_length(config: Any) -> bool:
+    parameters = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
+    return bool(re.search("dynamic|longrope|long_mscale", str(parameters)))
+
+
+def is_rotary_embedding(module: nn.Module) -> bool:
+    return hasattr(module, "rope_type") and "position_ids" in inspect.signature(module.forward).parameters
+
+
+def has_router_loss(config: Any) -> bool:
+    return hasattr(config, "output_router_logits")
+
+
+def numbers_image_tokens_itself(path: list[Any]) -> bool:
+    return any(hasattr(model, "get_rope_index") for model in path)
+
+
+def numbers_tokens_itself(backbone: nn.Module, *, padded: bool) -> bool:
+    """Whether, without position_ids, the model would use other positions than 0, 1, 2, ..."""
+    if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
+        return True
+    return padded and any(
+        _counts_from_mask(module)
+        for module in backbone.modules() if module is backbone or "Position" in type(module).__name__)
+
+
+def _counts_from_mask(module: nn.Module) -> bool:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return code is not None and "cumsum" in code.co_names
+
+
+def query_temperature(module: nn.Module, index_S: torch.Tensor) -> torch.Tensor | None:
+    """The factor by which an attention layer scales the queries at these places in its input, if it does."""
+    layer: Any = module
+    if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
+        return None
+    return 1 + layer.attn_scale * ((index_S + 1.0) / layer.floor_scale).floor().log1p()

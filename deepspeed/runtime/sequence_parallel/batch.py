@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Cuts one batch, as a collator made it, into a slice for each rank."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+
+from .inputs import LABEL_KEYS, is_per_token, positions_fit, tokens_of
+from .loss import IGNORE_INDEX
+
+_ONE_PER_TOKEN = (*LABEL_KEYS, "attention_mask", "seq_idx")
+_BORDERS = ("cu_seq_lens_q", "cu_seq_lens_k")
+# Never cut, even if a dimension happens to equal the length.
+_WHOLE = ("pixel_values", "input_features", "image_", "video_")
+
+
+class Slice(NamedTuple):
+    inputs: dict
+    # The keys that the collator did not supply.
+    made: frozenset[str]
+
+
+class CutBatch(NamedTuple):
+    slices: list[Slice]
+    labelled_tokens: int
+    checksum: int
+
+
+def cut_batch(batch: Any, parts: int, *, shifts: bool, keeps_labels: bool) -> CutBatch:
+    """The slices are on the host, and `batch` is not changed.
+
+    Args:
+        shifts: add shift_labels, for a model that predicts the next token.
+        keeps_labels: keep the unshifted labels beside them.
+    """
+    inputs = _checked(batch)
+    tokens = tokens_of(inputs)
+    rows, length = tokens.shape[:2]
+    given = set(inputs)
+    if parts > 1 and "position_ids" not in given:
+        inputs["position_ids"] = _positions(inputs, rows, length)
+    if "position_ids" in inputs:
+        inputs["position_ids"] = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], rows, length)
+    if shifts and "labels" in given and "shift_labels" not in given:
+        inputs["shift_labels"] = _padded(inputs["labels"][:, 1:], 1, IGNORE_INDEX)
+    if not keeps_labels:
+        inputs.pop("labels", None)
+    elif "shift_labels" in given and "labels" not in given:
+        # A model computes a loss only if it has labels.
+        inputs["labels"] = torch.nn.functional.pad(inputs["shift_labels"][:, :-1], (1, 0), value=IGNORE_INDEX)
+    counted = inputs.get("shift_labels" if shifts else "labels")
+
+    padding = -length % parts
+    if padding:
+        inputs.setdefault("attention_mask", torch.ones(rows, length, dtype=torch.long))
+    columns = {key: _cut(key, value, rows, length, padding, parts) for key, value in inputs.items()}
+    made = frozenset(inputs.keys() - given)
+    return CutBatch([Slice({
+        key: column[part]
+        for key, column in columns.items()
+    }, made) for part in range(parts)], 0 if counted is None else int((counted != IGNORE_INDEX).sum()),
+                    zlib.crc32(tokens.contiguous().view(torch.uint8).numpy()))
+
+
+def unlabelled(like: Slice) -> Slice:
+    """A slice that adds nothing to the loss, but runs the same layers."""
+    blank = {key: torch.full_like(value, IGNORE_INDEX) for key, value in like.inputs.items() if key in LABEL_KEYS}
+    return Slice({**like.inputs, **blank}, like.made)
+
+
+def _checked(batch: Any) -> dict:
+    if not isinstance(batch, Mapping) or tokens_of(batch) is None:
+        has = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"the type {type(batch).__name__}"
+        raise ValueError(f"A batch must be a dict with input_ids or inputs_embeds, but this one has {has}.")
+    inputs = {key: _on_host(value) for key, value in batch.items() if value is not None}
+    tokens = tokens_of(inputs)
+    if not torch.is_tensor(tokens) or tokens.ndim < 2 or not tokens.numel():
+        raise ValueError(f"input_ids must be a tensor of shape (rows, tokens), and not empty, but is "
+                         f"{_described(tokens)}. Give the loader a collate_fn that pads or flattens its samples.")
+    rows, length = tokens.shape[:2]
+    misfits = [
+        key for key in _ONE_PER_TOKEN if key in inputs and getattr(inputs[key], "shape", None) != (rows, length)
+    ]
+    if "position_ids" in inputs and not positions_fit(inputs["position_ids"], rows, length):
+        misfits.append("position_ids")
+    if misfits:
+        hint = " Mark packed documents with position_ids, not with a mask." * ("attention_mask" in misfits)
+        raise ValueError(f"{misfits[0]} must have one value for each of the {rows} x {length} tokens, but is "
+                         f"{_described(inputs[misfits[0]])}.{hint}")
+    return inputs
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, numpy.ndarray) and value.dtype.kind in "biuf":
+        return torch.tensor(value)
+    return value.detach().cpu() if torch.is_tensor(value) else value
+
+
+def _described(value: Any) -> str:
+    return f"a tensor of shape {tuple(value.shape)}" if torch.is_tensor(value) else f"a {type(value).__name__}"
+
+
+def _positions(inputs: dict, rows: int, length: int) -> torch.Tensor:
+    """0, 1, 2, ... from the start of each row, and of each document that the collator has marked."""
+    index = torch.arange(length).expand(rows, length)
+    begins = torch.zeros(rows * length + 1, dtype=torch.bool)
+    if "cu_seq_lens_q" in inputs:
+        begins[inputs["cu_seq_lens_q"].long()] = True
+    begins = begins[:-1].view(rows, length)
+    if "seq_idx" in inputs:
+        begins = begins | (inputs["seq_idx"] != inputs["seq_idx"].roll(1, 1))
+    return index - torch.where(begins, index, 0).cummax(1).values
+
+
+def _cut(key: str, value: Any, rows: int, length: int, padding: int, parts: int) -> list:
+    if key in _BORDERS and torch.is_tensor(value):
+        return [value + value // length * padding] * parts
+    if key == "position_ids":
+        # A higher position could change the frequencies of the rotary embedding.
+        value, dim = torch.cat([value] + [value[..., -1:]] * padding, dim=-1), -1
+    elif is_per_token(value, rows, length) and not str(key).startswith(_WHOLE):
+        value, dim = _padded(value, padding, IGNORE_INDEX if str(key).endswith("labels") else 0), 1
+    else:
+        return [value] * parts
+    return [part.clone(memory_format=torch.contiguous_format) for part in value.chunk(parts, dim)]
+
+
+def _padded(tensor: torch.Tensor, count: int, fill: int) -> torch.Tensor:
+    return torch.cat((tensor, tensor.new_full((len(tensor), count, *tensor.shape[2:]), fill)), dim=1)

@@ -1,0 +1,121 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""What an engine does for sequence parallelism. It imports the rest only for a job that uses it."""
+
+import logging
+import sys
+from typing import Any
+
+from deepspeed.runtime.config_input import DeepSpeedConfigError
+from deepspeed.runtime.hf_internals import models
+from deepspeed.utils import groups, log_dist_once
+
+from . import parallel_state_sp
+from .config import KEY, read_block
+
+_EXAMPLE = f'"{KEY}": {{"size": N}}'
+
+
+def ensure_groups(size: int) -> Any:
+    """The mpu for groups of this size. Groups that fit are kept."""
+    if parallel_state_sp._SEQUENCE_PARALLEL_GROUP is not None:
+        if parallel_state_sp.get_sequence_parallel_world_size() == size:
+            return parallel_state_sp
+        parallel_state_sp._release_sequence_parallel_groups()
+    parallel_state_sp.initialize_sequence_parallel(size)
+    return parallel_state_sp
+
+
+class EngineGroups:
+    """Settles an engine's mpu before the engine is built."""
+
+    # Whether the process-wide mpu was put there for a config block.
+    _made_for_a_block = False
+
+    def __init__(self, config: dict, mpu: Any, *, is_pipeline: bool) -> None:
+        block = read_block(config)
+        self.mpu, self._hidden = mpu, None
+        if block is not None and block.size > 1:
+            other_mpu = mpu is not None and mpu is not parallel_state_sp
+            if is_pipeline or other_mpu or config.get("tensor_parallel", {}).get(
+                    "autotp_size", 0) > 1 or "autosp" in (config.get("compile", {}).get("passes") or ()):
+                raise DeepSpeedConfigError(
+                    f"{KEY} cannot be combined with pipeline or tensor parallelism, AutoSP or an "
+                    "mpu of your own. Remove one of them.")
+            self.mpu, EngineGroups._made_for_a_block = ensure_groups(block.size), mpu is None
+        elif mpu is not None:
+            EngineGroups._made_for_a_block = False
+        elif EngineGroups._made_for_a_block and groups.mpu is parallel_state_sp:
+            # An engine without an mpu takes the last one given, and would sum its gradients over that one's groups.
+            self._hidden, groups.mpu = groups.mpu, None
+
+    def restore(self) -> None:
+        groups.mpu = groups.mpu or self._hidden
+
+
+class EngineSupport:
+    """Holds an engine's sequence-parallel models."""
+
+    def __init__(self, engine: Any, *, trains: bool) -> None:
+        config = engine._config._param_dict
+        self._block = read_block(config)
+        self._attached: list = []
+        has_mpu = engine.mpu is parallel_state_sp
+        if self._block is not None:
+            self._attach_block(engine, self._block)
+        elif registration := sys.modules.get(f"{__package__}.registration"):
+            self._attached = registration.attach_registered(engine.module,
+                                                            has_mpu=engine.sequence_parallel_size > 1,
+                                                            trains=trains)
+        for model in self._attached:
+            model.owner = self
+        # Whether each rank loads its own samples, for shard_loader to slice.
+        self.shards_data = self._block is not None or (has_mpu and bool(self._attached))
+        if config.get("sequence_parallel_size",
+                      1) not in (None, 1) and not (self._attached or engine.sequence_parallel_size > 1):
+            log_dist_once(
+                "sequence_parallel_size alone starts no sequence parallelism. It only divides the number of replicas "
+                f"in the batch sizes. To split sequences, replace it with {_EXAMPLE} and use engine.shard_loader. "
+                "With an attention of your own, add data_parallel_size or pass an mpu.",
+                ranks=[0],
+                level=logging.WARNING)
+
+    def _attach_block(self, engine: Any, block: Any) -> None:
+        from .model import Settings
+        from .registration import attach_to
+
+        if engine.sequence_parallel_size != block.size:
+            raise DeepSpeedConfigError(f"{KEY}.size is {block.size}, but the engine's groups have "
+                                       f"{engine.sequence_parallel_size} ranks. Build it with deepspeed.initialize.")
+        group = engine.seq_parallel_group if block.size > 1 else None
+        self._attached = attach_to(engine.module,
+                                   Settings(group, loader_only=True, allow_token_mixing=block.allow_token_mixing))
+        if not self._attached:
+            raise DeepSpeedConfigError(
+                f"{KEY} needs a transformers language model, and {type(engine.module).__name__} holds none. With an "
+                "attention of your own, set sequence_parallel_size and data_parallel_size instead.")
+
+    def shard_loader(self, engine: Any, loader: Any) -> Any:
+        if not self._attached:
+            raise DeepSpeedConfigError(f"shard_loader needs {_EXAMPLE} in the config. A size of 1 slices nothing.")
+        from .loader import ShardLoader, UlyssesSPDataLoaderAdapter
+
+        model = self._attached[0]
+        return ShardLoader(loader.dl if isinstance(loader, UlyssesSPDataLoaderAdapter) else loader,
+                           model.settings.group,
+                           engine.device,
+                           shifts=models.predicts_next_token(model.path[0]),
+                           window=engine.gradient_accumulation_steps)
+
+    def close_short_window(self, engine: Any) -> None:
+        """Before backward: move the count of micro-steps on, so that the last batch of a window is a boundary."""
+        for model in self._attached:
+            if model.ends_window:
+                engine.micro_steps += -(engine.micro_steps + 1) % engine.gradient_accumulation_steps()
+                model.ends_window = False
+
+    def remove(self) -> None:
+        for model in self._attached:
+            if model.owner is self:
+                model.detach()

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Checks and completes the arguments of one forward on a slice."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from deepspeed import comm as dist
+
+from .layout import Layout, SliceTag, gather_sequence, own_slice
+from .loss import IGNORE_INDEX
+
+LABEL_KEYS = ("labels", "shift_labels")
+# Keys that the engine's loader adds, and that no model takes.
+LOSS_WEIGHT, ENDS_WINDOW = "loss_weight", "ends_window"
+_CHECKED = ("position_ids", "attention_mask", "seq_idx", *LABEL_KEYS)
+_ABSENT, _FITS, _MISFITS = range(3)
+
+
+def tokens_of(inputs: Any) -> Any:
+    return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
+
+
+def is_per_token(value: Any, rows: int, length: int) -> bool:
+    return torch.is_tensor(value) and value.shape[:2] == (rows, length)
+
+
+def positions_fit(value: Any, rows: int, length: int) -> bool:
+    """One row of positions may serve all rows, and some models have several axes in front."""
+    return torch.is_tensor(value) and value.ndim in (2, 3) and value.shape[-2:] in ((rows, length), (1, length))
+
+
+def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[str]) -> Layout:
+    """Give `inputs` global positions and a mask for this slice alone, and work out the whole sequence's layout.
+
+    Args:
+        tag: the loader's, if the slice came from one.
+        media: the keys of inputs such as images, which every rank must have whole.
+    """
+    tokens = tokens_of(inputs)
+    (rows, length), rank = tokens.shape[:2], dist.get_rank(group)
+    if is_per_token(inputs.get("attention_mask"), rows, length * dist.get_world_size(group)):
+        inputs["attention_mask"] = own_slice(inputs["attention_mask"], group)
+    _check_on_every_rank(inputs, group, media)
+    if inputs.get("position_ids") is None:
+        inputs["position_ids"] = torch.arange(rank * length, (rank + 1) * length, device=tokens.device)[None]
+    # A copy, since the tag is for this forward alone.
+    inputs["position_ids"] = positions = inputs["position_ids"].to(tokens.device, copy=True)
+    unmasked = inputs.get("attention_mask") is None or (tag is not None and "attention_mask" in tag.made)
+    layout = Layout.gather(group, rows, positions, inputs, gaps_split=unmasked)
+    SliceTag(group, {}, layout=layout).put_on(positions)
+    return layout
+
+
+def shift_across_slices(labels_Bs: torch.Tensor, group: Any) -> torch.Tensor:
+    """A slice's last token predicts the next slice's first."""
+    firsts_BR = gather_sequence(labels_Bs[:, :1].long(), group)
+    following_BR = torch.nn.functional.pad(firsts_BR[:, 1:], (0, 1), value=IGNORE_INDEX)
+    return torch.cat((labels_Bs[:, 1:], following_BR[:, dist.get_rank(group), None]), dim=1)
+
+
+def _check_on_every_rank(inputs: dict, group: Any, media: list[str]) -> None:
+    """A host sync, the price of an error on every rank instead of a hang in attention."""
+    tokens = tokens_of(inputs)
+    rows, length = tokens.shape[:2]
+
+    def state(key: str) -> int:
+        value = inputs.get(key)
+        if value is None:
+            return _ABSENT
+        fits = positions_fit(value, rows, length) if key == "position_ids" else is_per_token(value, rows, length)
+        return _FITS if fits and (key == "position_ids" or value.ndim == 2) else _MISFITS
+
+    axes = inputs["position_ids"].shape[:-2] if state("position_ids") == _FITS else ()
+    shapes = [axes, *(getattr(leaf, "shape", None) for key in media for leaf in tree_leaves(inputs[key]))]
+    mine = [rows, length, zlib.crc32(repr([tuple(shape or ()) for shape in shapes]).encode()), *map(state, _CHECKED)]
+    slices = gather_sequence(torch.tensor([mine], device=tokens.device), group, dim=0).tolist()
+    if all(row == slices[0] and _MISFITS not in row[3:] for row in slices):
+        return
+    if len({row[2] for row in slices}) > 1 and all(row[3:] == slices[0][3:] for row in slices):
+        raise ValueError("Sequence-parallel ranks were given images or other media of different shapes. Give every "
+                         "rank those of the whole sequence, as the loader does.")
+    described = "; ".join(", ".join(
+        [f"rank {rank}: {row[0]} x {row[1]} tokens"] +
+        [key + " of another shape" * (fit == _MISFITS) for key, fit in zip(_CHECKED, row[3:], strict=True) if fit])
+                          for rank, row in enumerate(slices))
+    raise ValueError(f"Sequence-parallel ranks need slices of one shape, each with the same inputs and one value per "
+                     f"token in each ({described}). Pad the sequence to a multiple of {len(slices)} tokens, and its "
+                     f"labels with {IGNORE_INDEX}, before slicing both. Mark packed documents with position_ids, not "
+                     "with a 4-D mask.")

@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Tells each kind of attention function about the documents, padding and window of the whole sequence.
+
+Each class is made once per forward and pattern. Each layer then calls it with transformers' attention function and
+that function's arguments, the tensors as B h S D, and gets B S h D.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deepspeed.runtime.hf_internals.attention import Pattern, is_stock_sdpa
+
+from .layout import Layout
+from .tiles import TiledAttention
+
+try:
+    from torch.nn.attention.flex_attention import BlockMask
+except ImportError:  # Before torch 2.5.
+    BlockMask = object  # type: ignore
+
+_FLEX_BLOCK = 128
+_VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+def make_kernel(kind: str | None, layout: Layout, pattern: Pattern) -> Callable[..., torch.Tensor]:
+    if kind in ("sdpa", "additive"):
+        return _Dense(layout, pattern, additive=kind == "additive")
+    return {"flash": _Flash, "flex": _Flex, None: _Unmasked}[kind](layout, pattern)
+
+
+class _Unmasked:
+    """A function that transformers gives no mask. It gets the whole sequence's arguments, as on one device."""
+
+    def __init__(self, layout: Layout, _: Pattern) -> None:
+        self._position_ids = layout.position_ids
+
+    def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:
+        return core(module, *qkv, None, *args, **{**kwargs, "position_ids": self._position_ids})[0]
+
+
+class _Dense:
+    """sdpa, and any function that takes a dense mask."""
+
+    def __init__(self, layout: Layout, pattern: Pattern, *, additive: bool) -> None:
+        self._additive = additive
+        self._tiles = TiledAttention(*layout.key_ranges(pattern),
+                                     layout.valid_BS,
+                                     layout.position_ids.device,
+                                     needs_mask=additive)
+
+    def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:
+        stock = is_stock_sdpa(core)
+        if stock and kwargs.get("s_aux") is not None:
+            raise ValueError(f"{module.name} has attention sinks, which sdpa would leave out. Load the model with a "
+                             "flash attention that has them, or with flex_attention.")
+        kwargs = _without(kwargs, "is_causal", "sliding_window", *_VARLEN_ARGUMENTS)
+
+        def kernel(query: Any, key: Any, value: Any, mask: torch.Tensor | None, causal: bool) -> torch.Tensor:
+            module.is_causal = causal
+            return core(module, query, key, value, mask, *args, is_causal=causal, **kwargs)[0]
+
+        return self._tiles(kernel, qkv, additive=stock or self._additive)
+
+
+class _Flash:
+    """The real tokens of all rows go in as one row, with cu_seq_lens at the borders."""
+
+    def __init__(self, layout: Layout, pattern: Pattern) -> None:
+        self._window, borders_only = _split_window(pattern)
+        start_BS, _ = layout.key_ranges(borders_only)
+        rows, length = start_BS.shape
+        real = layout.valid_BS.flatten().nonzero()[:, 0]
+        # A batch of padding alone still has to run the kernel, for backward to reach the exchange.
+        real = real if len(real) else torch.zeros(1, dtype=torch.long)
+        lengths = (start_BS +
+                   length * torch.arange(rows)[:, None]).flatten()[real].unique_consecutive(return_counts=True)[1]
+        device = layout.position_ids.device
+        self._real = real.to(device, non_blocking=True) if len(real) < rows * length else None
+        self._varlen: dict[str, Any] = {}
+        if self._real is not None or len(lengths) > rows:
+            borders = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
+            self._varlen = dict(zip(_VARLEN_ARGUMENTS, [borders] * 2 + [int(lengths.max())] * 2, strict=True))
+
+    def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:
+        kwargs = {**_without(kwargs, *_VARLEN_ARGUMENTS), **self._varlen}
+        if kwargs.get("sliding_window") is None and self._window is not None:
+            kwargs["sliding_window"] = self._window
+        if not self._varlen:
+            return core(module, *qkv, None, *args, **kwargs)[0]
+        rows, _, length, _ = qkv[0].shape
+        tokens_ThD = [tensor.transpose(1, 2).flatten(0, 1) for tensor in qkv]
+        if self._real is not None:
+            tokens_ThD = [tensor.index_select(0, self._real) for tensor in tokens_ThD]
+        output_ThD = core(module, *(tensor[None].transpose(1, 2) for tensor in tokens_ThD), None, *args,
+                          **kwargs)[0][0]
+        if self._real is not None:
+            output_ThD = output_ThD.new_zeros(rows * length,
+                                              *output_ThD.shape[1:]).index_copy(0, self._real, output_ThD)
+        return output_ThD.unflatten(0, (rows, length))
+
+
+def _split_window(pattern: Pattern) -> tuple[int | None, Pattern]:
+    """The pattern's sliding window as flash attention counts it, and the pattern without it."""
+    if pattern.kind in ("behind", "around"):
+        return pattern.value + (pattern.kind == "around"), Pattern("all")
+    if pattern.kind in ("or", "block"):
+        raise ValueError("Flash attention cannot show a token later ones. Load the model with sdpa or flex_attention.")
+    if pattern.kind != "and":
+        return None, pattern
+    windows, parts = zip(*map(_split_window, pattern.value), strict=True)
+    return min(filter(None, windows), default=None), Pattern("and", parts)
+
+
+class _Flex:
+    """The block mask is worked out from the ranges. create_block_mask would try every pair of tokens."""
+
+    def __init__(self, layout: Layout, pattern: Pattern) -> None:
+        device, length = layout.position_ids.device, layout.length
+        start_BS, stop_BS, valid_BS = (torch.nn.functional.pad(tensor, (0, -length % _FLEX_BLOCK)).to(device)
+                                       for tensor in (*layout.key_ranges(pattern), layout.valid_BS))
+        start_BNT, stop_BNT, valid_BNT = (t.unflatten(1, (-1, _FLEX_BLOCK)) for t in (start_BS, stop_BS, valid_BS))
+        low_N = torch.arange(0, length, _FLEX_BLOCK, device=device)
+        # The zeros that fill the last block must not count as the start of a range.
+        lowest_BN1 = torch.where(stop_BNT > 0, start_BNT, length).amin(2, keepdim=True)
+        some_BNN = (lowest_BN1 < low_N + _FLEX_BLOCK) & (low_N < stop_BNT.amax(2, keepdim=True))
+        every_BNN = ((start_BNT.amax(2, keepdim=True) <= low_N) &
+                     (low_N + _FLEX_BLOCK <= stop_BNT.amin(2, keepdim=True)) & valid_BNT.all(2)[:, None])
+
+        def sees(row: torch.Tensor, _: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+            return (start_BS[row, query] <= key) & (key < stop_BS[row, query]) & valid_BS[row, key]
+
+        self._mask = BlockMask.from_kv_blocks(*_listed(some_BNN & ~every_BNN),
+                                              *_listed(every_BNN),
+                                              BLOCK_SIZE=_FLEX_BLOCK,
+                                              mask_mod=sees,
+                                              seq_lengths=(length, length))
+
+    def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:
+        return core(module, *(tensor.contiguous() for tensor in qkv), self._mask, *args, **kwargs)[0]
+
+
+def _listed(blocks_BNN: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each block of queries, how many blocks of keys are set, and their numbers first."""
+    blocks_B1NN = blocks_BNN[:, None].to(torch.uint8)
+    return blocks_B1NN.sum(3, dtype=torch.int32), blocks_B1NN.argsort(dim=3, descending=True, stable=True).int()
+
+
+def _without(kwargs: dict, *keys: str) -> dict:
+    return {key: value for key, value in kwargs.items() if key not in keys}

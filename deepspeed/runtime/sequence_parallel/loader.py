@@ -1,0 +1,191 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Loaders that turn each rank's own batches into slices of its group's batches."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.utils import groups
+
+from . import parallel_state_sp, source
+from .batch import Slice, cut_batch
+from .inputs import ENDS_WINDOW, LOSS_WEIGHT
+from .layout import SliceTag
+from .loader_facade import LoaderFacade
+from .rounds import Rounds, Step
+
+
+class _Ready(NamedTuple):
+    """A step, and where to go on once it has been yielded."""
+    step: Step
+    place: dict
+
+
+class UlyssesSPDataLoaderAdapter(LoaderFacade):
+    """Yields this rank's slice of each batch that any rank of its sequence-parallel group loads.
+
+    Each rank passes its own loader, with its own samples, so an epoch has `sp_world_size` times as many steps as `dl`.
+    A batch is a dict with input_ids of shape (rows, tokens). It is padded to a multiple of the group's size, given
+    position_ids if it has none, and its labels are replaced by shift_labels. Tensors with a value per token are
+    sliced, and every rank gets the rest whole. All ranks must iterate together.
+
+    Args:
+        dl: any iterable of batches.
+        sp_rank, sp_group, sp_world_size: the sequence-parallel group.
+        device: where the yielded tensors are put.
+    """
+
+    _shifts, _keeps_labels = True, False
+
+    def __init__(self, dl: Any, sp_rank: int, sp_group: Any, sp_world_size: int, device: Any) -> None:
+        self.dl, self.device = dl, device
+        self.sp_rank, self.sp_group, self.sp_world_size = sp_rank, sp_group, sp_world_size
+        self._group = None if sp_world_size == 1 else dist.get_world_group() if sp_group is None else sp_group
+        if self._group is not None and (sp_rank, sp_world_size) != (dist.get_rank(
+                self._group), dist.get_world_size(self._group)):
+            raise ValueError(f"sp_rank and sp_world_size are {sp_rank} and {sp_world_size}, but this is rank "
+                             f"{dist.get_rank(self._group)} of {dist.get_world_size(self._group)} in sp_group.")
+        self.iter: Iterator[dict] | None = None
+        self._epoch: int | None = None
+        self._place: dict = {}
+        self._resuming = False
+
+    def __len__(self) -> int:
+        return len(self.dl) * self.sp_world_size
+
+    def __iter__(self) -> Iterator[dict]:
+        """Starts an epoch, or goes on with the one that load_state_dict named."""
+        if not self._resuming or self._place.get("epoch") != self._current_epoch():
+            self._place = {}
+        self._resuming = False
+        self.iter = self._yield_epoch(self._place)
+        return self.iter
+
+    def __next__(self) -> dict:
+        try:
+            return next(self.iter or iter(self))
+        except BaseException:
+            self.iter = None
+            raise
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+        source.set_epoch(self.dl, epoch)
+
+    def state_dict(self) -> dict:
+        """This rank's place after the batch that was yielded last."""
+        return dict(self._place or {"epoch": self._current_epoch()}, size=self.sp_world_size, rank=dist.get_rank())
+
+    def load_state_dict(self, state: dict) -> None:
+        if state["size"] != self.sp_world_size and "steps" in state:
+            raise ValueError(f"The loader's state is for a sequence-parallel size of {state['size']}, not "
+                             f"{self.sp_world_size}. Resume with that size, or start the epoch afresh.")
+        if state["epoch"] is not None:
+            self.set_epoch(state["epoch"])
+        self._place, self._resuming, self.iter = dict(state), True, None
+
+    def _current_epoch(self) -> int | None:
+        epoch = source.epoch_of(self.dl)
+        return self._epoch if epoch is None else epoch
+
+    def _everyone(self) -> Any:
+        """The ranks that must take the same number of steps. With a group of the caller's own, only it is known."""
+        ours = [parallel_state_sp._SEQUENCE_PARALLEL_GROUP]
+        if groups.mesh_device is not None:
+            ours.append(groups._get_sequence_parallel_group())
+        return dist.get_world_group() if self._group is not None and self._group in ours else self._group
+
+    def _yield_epoch(self, start: dict) -> Iterator[dict]:
+        for ready in self._annotated(self._steps(start)):
+            inputs, made = ready.step.slice
+            batch = {key: self._to_device(key, value) for key, value in inputs.items()}
+            if self._group is not None:
+                carriers = batch.keys() & {"input_ids", "position_ids"}
+                tag = SliceTag(self._group, {key: batch[key] for key in batch.keys() - carriers}, made)
+                for key in carriers:
+                    # A filler shares its tensors with the batch that it copies.
+                    batch[key] = batch[key].clone()
+                    tag.put_on(batch[key])
+            self._place = ready.place
+            yield batch
+        self._place = {}
+
+    def _to_device(self, key: str, value: Any) -> Any:
+        return value.to(self.device, non_blocking=True) if torch.is_tensor(value) and key != ENDS_WINDOW else value
+
+    def _annotated(self, steps: Iterator[_Ready]) -> Iterator[_Ready]:
+        return steps
+
+    def _steps(self, start: dict) -> Iterator[_Ready]:
+        """A place is a state of the source, or else the epoch's start, and a number of steps from there."""
+        skipped = start.get("steps", 0)
+        with source.replaying(self.dl, start.get("random") if skipped else None):
+            steps = self._steps_from(start)
+            deque(itertools.islice(steps, skipped), maxlen=0)
+        yield from steps
+
+    def _steps_from(self, start: dict) -> Iterator[_Ready]:
+        cut = functools.partial(cut_batch,
+                                parts=self.sp_world_size,
+                                shifts=self._shifts,
+                                keeps_labels=self._keeps_labels)
+        rounds = Rounds(self._group, self._everyone(), cut)
+        place = dict(epoch=self._current_epoch(),
+                     random=source.random_state(self.dl),
+                     source=start.get("source"),
+                     steps=0)
+        batches = self._batches(start)
+        while steps := rounds.take(batches):
+            for step in steps:
+                place = dict(place, steps=place["steps"] + 1)
+                yield _Ready(step, place)
+            if (state := source.own_state(self.dl)) is not None:
+                place = dict(place, source=state, steps=0)
+
+    def _batches(self, start: dict) -> Iterator:
+        """A generator, so that a failure to start comes up inside a round, which tells the other ranks."""
+        if (state := start.get("source")) is not None:
+            if start["rank"] != dist.get_rank():
+                raise ValueError(f"The loader's state is rank {start['rank']}'s. Save and load one for each rank.")
+            if source.has_ended(state):
+                return
+            self.dl.load_state_dict(state)
+        yield from self.dl
+
+
+class ShardLoader(UlyssesSPDataLoaderAdapter):
+    """What engine.shard_loader returns: batches for engine(**batch), with every labelled token weighted the same.
+
+    It reads one accumulation window ahead, to count the window's tokens.
+    """
+
+    _keeps_labels = True
+
+    def __init__(self, dl: Any, group: Any, device: Any, *, shifts: bool, window: Any) -> None:
+        """`window()` is the number of accumulation steps, which a script may change."""
+        rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        super().__init__(dl, rank, group, size, device)
+        self._shifts, self._window = shifts, window
+
+    def _everyone(self) -> Any:
+        return dist.get_world_group()
+
+    def _annotated(self, steps: Iterator[_Ready]) -> Iterator[_Ready]:
+        replicas = dist.get_world_size() // self.sp_world_size
+        while window := list(itertools.islice(steps, self._window())):
+            # The engine averages over the replicas and over a full window.
+            per_token = replicas * self._window() / max(sum(ready.step.all_tokens for ready in window), 1)
+            for ready in window:
+                inputs, made = ready.step.slice
+                added = {
+                    LOSS_WEIGHT: torch.tensor(per_token * ready.step.own_tokens, dtype=torch.float32),
+                    ENDS_WINDOW: torch.tensor(ready is window[-1])
+                }
+                yield ready._replace(step=ready.step._replace(slice=Slice({**inputs, **added}, made)))

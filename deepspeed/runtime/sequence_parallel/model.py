@@ -1,0 +1,271 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Makes one transformers model, called with one rank's slice, act as it does on the whole sequence."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from deepspeed.runtime.hf_internals import attention as hf_attention
+from deepspeed.runtime.hf_internals import models
+
+from . import refusals
+from .attention import Route, SequenceMask
+from .inputs import ENDS_WINDOW, LABEL_KEYS, LOSS_WEIGHT, complete_inputs, is_per_token, tokens_of
+from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
+from .model_loss import ModelLoss, loss_of, mean_over_ranks, weighted, with_loss, zero_without_labels
+from .patches import Patched, patch_method
+from .whole_sequence import gather_router_logits, rotary_for_whole_length
+
+_BYPASS = ('With "sequence_parallel" in the config, a training batch must come from engine.shard_loader(loader), '
+           "which slices it and weights its tokens. Call engine(**batch) with all of its keys.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """
+    Args:
+        group: None for a sequence-parallel size of 1, which only weights the loss.
+        loader_only: only a loader's batches are slices. Otherwise any input is one.
+    """
+    group: Any
+    loader_only: bool = False
+    disable_in_eval: bool = False
+    allow_token_mixing: bool = False
+
+
+@dataclass
+class _Forward:
+    """What lasts for one call on a slice."""
+    entry: Any
+    layout: Layout
+    loss: ModelLoss
+    own_mask: torch.Tensor | None
+    own_router_logits: tuple | None = field(default=None, init=False)
+
+
+class SequenceParallelModel:
+    """The patches on one model. Get them with `attach`."""
+
+    _attached: "weakref.WeakKeyDictionary[Any, weakref.ref[SequenceParallelModel]]" = weakref.WeakKeyDictionary()
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        self.settings = settings
+        self.path = models.path_to_backbone(model)
+        # The engine that will detach it, and whether the latest batch ends an accumulation window.
+        self.owner: object = None
+        self.ends_window = False
+        self._backbone = self.path[-1]
+        self._parameters = {part: models.forward_parameters(part) for part in self.path}
+        self._routes: dict[str, Route] = {}
+        self._current: _Forward | None = None
+        self._unsliced = False
+
+        self._undo = [patch_method(part, "forward", functools.partial(self._forward, part)) for part in self.path]
+        if models.rope_depends_on_length(self._backbone.config):
+            rotaries = filter(models.is_rotary_embedding, self._backbone.modules())
+            self._undo += [patch_method(rotary, "forward", self._rotary) for rotary in rotaries]
+        if hasattr(type(model), "generate"):
+            self._undo.append(patch_method(model, "generate", self._call_unsliced))
+        if models.predicts_next_token(model):
+            original = model.loss_function
+            self._undo.append(models.swap_loss_function(model, Patched(lambda: original, self._loss_function)))
+
+    @classmethod
+    def of(cls, model: Any) -> "SequenceParallelModel | None":
+        return cls._attached[model]() if model in cls._attached else None
+
+    @classmethod
+    def attach(cls, model: Any, settings: Settings) -> "SequenceParallelModel":
+        """A second call replaces the first."""
+        if settings.group is not None:
+            refusals.refuse_unfit_model(models.path_to_backbone(model), allow_token_mixing=settings.allow_token_mixing)
+        if earlier := cls.of(model):
+            earlier.detach()
+        attached = cls(model, settings)
+        cls._attached[model] = weakref.ref(attached)
+        return attached
+
+    def detach(self) -> None:
+        if self.of(self.path[0]) is self:
+            del self._attached[self.path[0]]
+        self._routes.clear()
+        while self._undo:
+            self._undo.pop()()
+
+    # torch.compile skips these frames, and compiles the model's own forward.
+    @torch.compiler.disable(recursive=False)
+    def _forward(self, part: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if self._unsliced or (self._current is not None and part is not self._backbone):
+            return forward(*args, **kwargs)
+        names = self._parameters[part]
+        inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+        if len(args) > len(names) or tokens_of(inputs) is None:
+            raise ValueError(f"Call a sequence-parallel {type(part).__name__} with input_ids or inputs_embeds, and "
+                             "pass its other arguments by name.")
+        if self._current is not None:
+            return self._inner_backbone(forward, inputs, self._current)
+
+        tag = tag_of(inputs.get("position_ids")) or tag_of(inputs.get("input_ids"))
+        weight, ends_window = (inputs.pop(key,
+                                          tag.inputs.get(key) if tag else None) for key in (LOSS_WEIGHT, ENDS_WINDOW))
+        if torch.is_grad_enabled():
+            self.ends_window = bool(ends_window)
+        if self.settings.group is None:
+            run = functools.partial(self._weighted, forward, weight)
+        elif self._is_slice(part, inputs, from_loader=tag is not None or weight is not None):
+            run = functools.partial(self._sliced, part, forward, tag, weight)
+        else:
+            return self._whole_sequence(forward, inputs)
+        as_dict = inputs.get("return_dict")
+        if getattr(part.config, "return_dict", True) if as_dict is None else as_dict:
+            return run(inputs)
+        output = run({**inputs, "return_dict": True})
+        return output.to_tuple() if hasattr(output, "to_tuple") else output
+
+    def _weighted(self, forward: Callable, weight: Any, inputs: dict) -> Any:
+        output = self._call_unsliced(forward, **inputs)
+        if weight is None or inputs.get("labels") is None:
+            return output
+        return with_loss(output, weighted(loss_of(output), weight))
+
+    def _is_slice(self, part: Any, inputs: dict, *, from_loader: bool) -> bool:
+        if from_loader:
+            return True
+        if not self.settings.loader_only:
+            return part.training or not self.settings.disable_in_eval
+        if inputs.get("shift_labels") is not None or (part.training and torch.is_grad_enabled()):
+            raise ValueError(_BYPASS)
+        return False
+
+    def _whole_sequence(self, forward: Callable, inputs: dict) -> Any:
+        output = self._call_unsliced(forward, **inputs)
+        for tensor in tree_leaves(output) if self.settings.loader_only else ():
+            if torch.is_tensor(tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(_refuse_backward)
+        return output
+
+    @torch.compiler.disable(recursive=False)
+    def _call_unsliced(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        before, self._unsliced = self._unsliced, True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._unsliced = before
+
+    @torch.compiler.disable(recursive=False)
+    def _sliced(self, part: Any, forward: Callable, tag: SliceTag | None, weight: Any, inputs: dict) -> Any:
+        current = self._begin(part, inputs, tag, weight)
+        with self._running(current):
+            output = forward(**inputs)
+        return self._finish(current, output, forward)
+
+    @torch.compiler.disable
+    def _begin(self, part: Any, inputs: dict, tag: SliceTag | None, weight: Any) -> _Forward:
+        group, backbone = self.settings.group, self._backbone
+        own_positions = inputs.get("position_ids") is not None and not (tag and "position_ids" in tag.made)
+        media = [
+            key for key in self._parameters[part] if part.config is not backbone.config and key not in (
+                *self._parameters[backbone], *LABEL_KEYS) and any(map(torch.is_tensor, tree_leaves(inputs.get(key))))
+        ]
+        layout = complete_inputs(inputs, group, tag, media)
+        left_padded = not bool((layout.valid_BS[:, :-1] >= layout.valid_BS[:, 1:]).all())
+        if not own_positions and models.numbers_tokens_itself(backbone, padded=left_padded):
+            raise ValueError(f"{type(part).__name__} numbers its tokens in a way of its own, which it cannot do on a "
+                             "slice. Put position_ids for the whole sequence in the batch.")
+        for key in LABEL_KEYS:
+            if inputs.get(key) is not None:
+                inputs[key] = inputs[key].to(tokens_of(inputs).device)
+        loss = ModelLoss(inputs, group, shifts=models.predicts_next_token(part), weight=weight)
+        current = _Forward(part, layout, loss, inputs.get("attention_mask"))
+
+        if media:
+            # Images lie anywhere in the sequence, so every rank embeds all of it, and the backbone takes the slice.
+            rows, length = tokens_of(inputs).shape[:2]
+            if inputs.get("inputs_embeds") is not None:
+                raise ValueError(f"With {', '.join(media)}, pass input_ids, not inputs_embeds.")
+            for key, value in inputs.items():
+                if key not in (*LABEL_KEYS, "position_ids") and is_per_token(value, rows, length):
+                    inputs[key] = gather_sequence(value, group)
+            numbered = own_positions or not models.numbers_image_tokens_itself(self.path)
+            inputs["position_ids"] = layout.position_ids if numbered else None
+        elif part is not backbone and current.own_mask is not None and models.has_router_loss(backbone.config):
+            inputs["attention_mask"] = layout.valid_BS.to(current.own_mask)
+        return current
+
+    @contextmanager
+    def _running(self, current: _Forward) -> Iterator[None]:
+        implementation: Any = hf_attention.implementation(self._backbone.config)
+        refusals.refuse_unwrapped_implementation(implementation, type(current.entry).__name__)
+        route, checked = Route.open(implementation), implementation in self._routes
+        self._current = current
+        try:
+            with (hf_attention.masks_made_by(implementation, self._make_mask),
+                  nullcontext() if checked else refusals.every_attention_wrapped(self._backbone, self.settings.group)):
+                yield
+        finally:
+            self._current = None
+        self._routes[implementation] = route
+
+    @torch.compiler.disable
+    def _make_mask(self, config: Any, mask_function: Callable) -> SequenceMask | None:
+        if self._current is None or not any(config is part.config for part in self.path):
+            return None
+        implementation: Any = hf_attention.implementation(self._backbone.config)
+        return SequenceMask(self._current.layout, hf_attention.read_pattern(mask_function), implementation,
+                            type(self._current.entry).__name__)
+
+    @torch.compiler.disable(recursive=False)
+    def _inner_backbone(self, forward: Callable, inputs: dict, current: _Forward) -> Any:
+        layout, rows = current.layout, len(current.layout.valid_BS)
+        if inputs.get("visual_pos_masks") is not None:
+            raise ValueError(f"{type(current.entry).__name__} adds image features in several layers, which sequence "
+                             "parallelism cannot slice. Train it on text, or without sequence parallelism.")
+        for key, value in inputs.items():
+            if key == "position_ids" and value is not None and value.shape[-1] == layout.length:
+                inputs[key] = own_slice(value, layout.group, -1).clone()
+                SliceTag(layout.group, {}, layout=layout).put_on(inputs[key])
+            elif key != "position_ids" and is_per_token(value, rows, layout.length):
+                inputs[key] = own_slice(value, layout.group).clone()
+        output = forward(**inputs)
+        current.own_router_logits = gather_router_logits(output, layout.group)
+        return output
+
+    @torch.compiler.disable
+    def _finish(self, current: _Forward, output: Any, forward: Callable) -> Any:
+        name = type(current.entry).__name__
+        result: Any = output if isinstance(output, Mapping) else {}
+        if self.settings.loader_only and getattr(result.get("logits"), "ndim", None) == 2:
+            raise ValueError(f"{name} gives one result for a whole sequence, and would take it from each slice. "
+                             "Train it without sequence parallelism.")
+        if current.own_router_logits is not None and result.get("router_logits") is not None:
+            result["router_logits"] = current.own_router_logits
+        if torch.is_tensor(result.get("aux_loss")):
+            if current.own_router_logits is None:
+                raise ValueError(f"{name} computes an auxiliary loss from its slice alone. Turn that loss off, or "
+                                 "train it without sequence parallelism.")
+            # The same value. This tells the engine that it is no rank's share.
+            result["aux_loss"] = mean_over_ranks(result["aux_loss"], self.settings.group)
+        return current.loss.finish(output, forward, name)
+
+    @torch.compiler.disable
+    def _rotary(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        # A layer that is run again in backward has only the tag to go by.
+        if self._current is None and (self._unsliced or not any(map(tag_of, (*args, *kwargs.values())))):
+            return forward(*args, **kwargs)
+        return rotary_for_whole_length(forward, self.settings.group, args, kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _loss_function(self, loss_function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        return zero_without_labels(loss_function, self._current.loss if self._current else None, args, kwargs)
+
+
+def _refuse_backward(_: torch.Tensor) -> NoReturn:
+    raise ValueError(_BYPASS)

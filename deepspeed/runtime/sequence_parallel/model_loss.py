@@ -1,0 +1,115 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Turns the `.loss` of a transformers model on a slice into what its caller expects."""
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals import models
+from deepspeed.utils import log_dist_once
+
+from .inputs import shift_across_slices
+from .loss import IGNORE_INDEX, SumOfShares, sequence_parallel_loss
+from .loss_graph import mark_beside
+
+
+class ModelLoss:
+    """The loss of one forward. Making it completes the labels in `inputs`.
+
+    Given shift_labels and no weight, the loss stays the slice's own, because Trainer and older scripts weight it
+    themselves. Otherwise it becomes the whole sequence's.
+
+    Args:
+        shifts: the model predicts the next token.
+        weight: the factor for the loss's gradient that the engine's loader gave, if it did.
+    """
+
+    def __init__(self, inputs: dict, group: Any, *, shifts: bool, weight: torch.Tensor | None) -> None:
+        self._group, self._weight = group, weight
+        self._given_shifted = inputs.get("shift_labels") is not None
+        self._labels = inputs.get("labels")
+        self._whole = self._labels is not None and (weight is not None or not self._given_shifted)
+        self._pending = shifts and self._labels is not None
+        if self._pending and not self._given_shifted:
+            inputs["shift_labels"] = shift_across_slices(self._labels, group)
+        if self._whole and weight is None:
+            log_dist_once(
+                "A slice was passed with labels and no shift_labels, so .loss is the loss of the whole sequence, the "
+                "same on every rank. Pass it to engine.backward as it is: do not weight it by this rank's tokens.",
+                ranks=[0],
+                level=logging.WARNING)
+        self._counted = inputs.get("shift_labels") if shifts else self._labels
+        self._summed = self._whole and shifts and inputs.get("num_items_in_batch") is not None
+        if self._summed:
+            # The ranks' losses are then averaged, not summed, so that a router loss in each counts once.
+            inputs["num_items_in_batch"] = inputs["num_items_in_batch"] / dist.get_world_size(group)
+
+    def complete_arguments(self, labels: Any, kwargs: dict) -> None:
+        """For the model's loss_function. Some models pass on labels but drop their other arguments."""
+        if self._pending and torch.is_tensor(labels) and labels.shape == self._labels.shape:
+            kwargs["shift_labels"] = self._counted
+            self._pending = False
+            self._summed &= kwargs.get("num_items_in_batch") is not None
+
+    def finish(self, output: Any, forward: Callable, name: str) -> Any:
+        if self._pending and not models.may_read_shift_labels(
+                forward, written_for_shards=self._given_shifted and not self._whole):
+            raise RuntimeError(f"{name} did not compute its loss with a loss_function that takes shift_labels and was "
+                               "set before sequence parallelism, so its labels cannot be shifted across slices. Call "
+                               "it without labels, compute the loss from its logits, and pass that to "
+                               "deepspeed.sequence_parallel_loss.")
+        if not self._whole:
+            return output
+        if self._summed:
+            loss = mean_over_ranks(loss_of(output), self._group)
+        else:
+            loss = sequence_parallel_loss(loss_of(output), self._counted, self._group)
+        mark_beside(loss, output.get("logits") if isinstance(output, Mapping) else None)
+        return with_loss(output, weighted(loss, None if self._summed else self._weight))
+
+
+def loss_of(output: Any) -> torch.Tensor:
+    return output["loss"] if isinstance(output, Mapping) else output if torch.is_tensor(output) else output[0]
+
+
+def with_loss(output: Any, loss: torch.Tensor) -> Any:
+    if isinstance(output, MutableMapping):
+        output["loss"] = loss
+        return output
+    return loss if torch.is_tensor(output) else (loss, *output[1:])
+
+
+def mean_over_ranks(loss: torch.Tensor, group: Any) -> torch.Tensor:
+    return SumOfShares.apply(loss.float(), group) / dist.get_world_size(group)
+
+
+def weighted(loss: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """The same value, with `weight` times the gradient."""
+    if weight is None:
+        return loss
+    # Without labels a mean is NaN, and the weight is 0.
+    loss = torch.where(weight > 0, loss, 0.0)
+    return loss.detach() + (loss - loss.detach()) * weight
+
+
+def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:
+    """Call a model's loss_function, and give 0 for a slice with no labels where a mean gives NaN."""
+    if "shift_labels" not in inspect.signature(loss_function).parameters:
+        return loss_function(*args, **kwargs)
+    labels = args[1] if len(args) > 1 else kwargs.get("labels")
+    if current is not None:
+        current.complete_arguments(labels, kwargs)
+    loss = loss_function(*args, **kwargs)
+    counted = kwargs.get("shift_labels")
+    if counted is None and torch.is_tensor(labels):
+        counted = labels[..., 1:]
+    if counted is None or not torch.is_tensor(loss):
+        return loss
+    labelled = (counted != kwargs.get("ignore_index", IGNORE_INDEX)).any()
+    return torch.where(labelled.to(loss.device), loss, 0.0)

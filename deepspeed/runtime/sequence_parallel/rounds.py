@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""One round of loading: each rank reads a batch, and gets its slice of every batch that its group has read."""
+
+import io
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils import log_dist_once
+
+from .batch import CutBatch, Slice, unlabelled
+
+
+class Step(NamedTuple):
+    """One micro-step, with the labelled tokens in its group's batch and in the batches of all groups."""
+    slice: Slice
+    own_tokens: int
+    all_tokens: int
+
+
+class _Report(NamedTuple):
+    rank: int
+    leader: int
+    error: str | None = None
+    # The bytes for each rank of the group. None once this rank's loader has ended.
+    sizes: list[int] | None = None
+    tokens: int = 0
+    checksum: int = 0
+
+
+class Rounds:
+    """Two small collectives and one all-to-all per round, whatever the batch holds.
+
+    Args:
+        group: the sequence-parallel group, or None if this rank is alone in it.
+        everyone: the ranks that train together, and so must take the same number of steps.
+    """
+
+    def __init__(self, group: Any, everyone: Any, cut: Callable[[Any], CutBatch]) -> None:
+        self._group, self._everyone, self._cut = group, everyone, cut
+        self._rank = 0 if group is None else dist.get_rank(group)
+        self._leader = dist.get_rank() if group is None else dist.get_global_rank(group, 0)
+        self._latest: Slice | None = None
+        self._compared = False
+
+    def take(self, source: Iterator) -> list[Step]:
+        """The next steps, as many on every rank. None are left once all loaders have ended."""
+        report, parts, failure = self._read(source)
+        reports: list[Any] = [report]
+        if self._everyone is not None:
+            reports = [None] * dist.get_world_size(self._everyone)
+            dist.all_gather_object(reports, report, group=self._everyone)
+        if failure is not None:
+            raise failure
+        if errors := [f"rank {other.rank}: {other.error}" for other in reports if other.error]:
+            raise ValueError(f"Another rank could not load its batch. {'; '.join(errors)}")
+        self._warn_about_identical_data(reports)
+
+        batches = defaultdict(list)
+        for other in reports:
+            if other.sizes is not None:
+                batches[other.leader].append(other.tokens)
+        own = batches[self._leader]
+        slices = self._exchange(parts, [other for other in reports if other.leader == self._leader]) if own else []
+        self._latest = slices[-1] if slices else self._latest
+        count = max(map(len, batches.values()))
+        if len({len(batches[leader]) for leader in {other.leader for other in reports}}) > 1:
+            log_dist_once(
+                "The replicas have different numbers of batches. Those that run out get batches without labels, so "
+                "guard any division by a count of labels, as deepspeed.sequence_parallel_loss does.",
+                ranks=[0],
+                level=logging.WARNING)
+        slices += [self._filler() for _ in range(count - len(own))]
+        return [
+            Step(slices[step], sum(own[step:step + 1]), sum(sum(tokens[step:step + 1]) for tokens in batches.values()))
+            for step in range(count)
+        ]
+
+    def _read(self, source: Iterator) -> tuple[_Report, list, Exception | None]:
+        report = _Report(dist.get_rank(), self._leader)
+        try:
+            batch = self._cut(next(source))
+            parts: list = batch.slices if self._group is None else [_to_bytes(part) for part in batch.slices]
+        except StopIteration:
+            return report, [], None
+        except Exception as error:
+            return report._replace(error=f"{type(error).__name__}: {error}"), [], error
+        sizes = [len(part) for part in parts]
+        return report._replace(sizes=sizes, tokens=batch.labelled_tokens, checksum=batch.checksum), parts, None
+
+    def _exchange(self, parts: list, reports: list[_Report]) -> list[Slice]:
+        if self._group is None:
+            return parts
+        device = get_accelerator().current_device_name()
+        incoming = [report.sizes[self._rank] if report.sizes else 0 for report in reports]
+        sent = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8)
+        received = torch.empty(sum(incoming), dtype=torch.uint8, device=device)
+        dist.all_to_all_single(received,
+                               sent.to(device),
+                               output_split_sizes=incoming,
+                               input_split_sizes=reports[self._rank].sizes or [0] * len(reports),
+                               group=self._group)
+        return [_from_bytes(part) for part in received.cpu().split(incoming) if len(part)]
+
+    def _filler(self) -> Slice:
+        if self._latest is None:
+            size = 1 if self._group is None else dist.get_world_size(self._group)
+            ids = torch.zeros(1, 2 * size, dtype=torch.long)
+            self._latest = self._cut(dict(input_ids=ids, labels=ids)).slices[self._rank]
+        return unlabelled(self._latest)
+
+    def _warn_about_identical_data(self, reports: list[_Report]) -> None:
+        if self._compared:
+            return
+        self._compared = True
+        # A group of one can only be compared with the other groups.
+        peers = [report for report in reports if self._group is None or report.leader == self._leader]
+        if len(peers) > 1 and all(report.sizes and report.checksum == peers[0].checksum for report in peers):
+            log_dist_once(
+                "The ranks' loaders gave identical batches, so each batch is trained on several times. Give every "
+                "rank its own samples, as with a DistributedSampler over all ranks.",
+                ranks=[0],
+                level=logging.WARNING)
+
+
+def _to_bytes(part: Slice) -> torch.Tensor:
+    buffer = io.BytesIO()
+    torch.save(tuple(part), buffer)
+    return torch.frombuffer(buffer.getbuffer(), dtype=torch.uint8).clone()
+
+
+def _from_bytes(data: torch.Tensor) -> Slice:
+    # It comes from a rank of this job, and may hold any object that a collator makes.
+    return Slice(*torch.load(io.BytesIO(data.numpy().tobytes()), map_location="cpu", weights_only=False))
