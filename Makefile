@@ -3,9 +3,8 @@ BIN := $(CURDIR)/.venv/bin
 # DeepSpeed's op builder and launcher look for ninja and python on PATH.
 export PATH := $(BIN):$(PATH)
 
-# SmolLM2's 9 attention heads must divide among the ranks.
-RANKS ?= 3
-SOURCES = $(shell find setup.py fork deepspeed examples tests -name '*.py')
+RANKS ?= 2
+SOURCES = $(shell find setup.py fork deepspeed examples benchmarks tests -name '*.py')
 
 .PHONY: setup demo test test-install lint format
 

@@ -3,10 +3,10 @@
 # DeepSpeed Team
 """Fine-tunes a Hugging Face model on a text file with zero.Init, ZeRO-3 and Ulysses sequence parallelism.
 
-    deepspeed --num_gpus 3 examples/finetune.py [--data FILE]
+    deepspeed --num_gpus 2 examples/finetune.py [--data FILE]
 
-All ranks work on one sequence, so their number must divide the model's attention heads. On GPUs it uses NCCL, bf16
-and, if that is installed, flash attention. On CPUs it uses gloo and fp32.
+All ranks work on one sequence at a time. On GPUs it uses NCCL, bf16 and, if that is installed, flash attention. On
+CPUs it uses gloo and fp32.
 """
 
 import argparse
@@ -26,7 +26,6 @@ import transformers
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -77,12 +76,6 @@ def plain_loss(name: str, dtype: torch.dtype, ids_BS: torch.Tensor) -> float:
     return model(ids_BS, labels=ids_BS).loss.item()
 
 
-def sequence_loss(engine: Any, ids_BS: torch.Tensor) -> torch.Tensor:
-    """Each rank passes its slice, and gets the loss of the whole sequence."""
-    mine_BS = ids_BS.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].to(engine.device)
-    return engine(mine_BS, labels=mine_BS, use_cache=False).loss
-
-
 def compare(loss: float, expected: float, dtype: torch.dtype) -> None:
     say(f"first loss {loss:.5f}, plain PyTorch {expected:.5f}")
     if not math.isclose(loss, expected, rel_tol=1e-4 if dtype == torch.float32 else 2e-2):
@@ -114,37 +107,36 @@ def main() -> None:
     dtype = torch.bfloat16 if on_gpu and get_accelerator().is_bf16_supported() else torch.float32
     flash = dtype == torch.bfloat16 and importlib.util.find_spec("flash_attn")
     attention = "flash_attention_2" if flash else "sdpa"
-    length = math.ceil(arguments.length / ranks) * ranks
     say(f"{arguments.model}: {ranks} ranks, {get_accelerator().communication_backend_name()}, {dtype}, {attention}, "
-        f"sequences of {length} tokens")
+        f"sequences of {arguments.length} tokens")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    sequences = shuffled_sequences(text, tokenizer, length)[:arguments.sequences]
+    sequences = shuffled_sequences(text, tokenizer, arguments.length)[:arguments.sequences]
     expected = None
     if dist.get_rank() == 0 and not arguments.no_compare:
-        # Before the registration below, which makes attention sequence-parallel in the whole process.
         expected = plain_loss(arguments.model, dtype, sequences[0].to(get_accelerator().current_device_name()))
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
-        "sequence_parallel_size": ranks,
+        "sequence_parallel": dict(size=ranks),
         "bf16": dict(enabled=dtype == torch.bfloat16),
         "zero_optimization": dict(stage=3, reduce_bucket_size=50_000_000),
         "optimizer": dict(type="AdamW", params=dict(lr=arguments.lr, torch_adam=True)),
         "gradient_clipping": 1.0,
     }
-    mpu = UlyssesSPAttentionHF.register_with_transformers(arguments.model, attention, ranks, micro_batch_size=1)
-    with deepspeed.zero.Init(config_dict_or_path=config, mpu=mpu):
+    with deepspeed.zero.Init(config_dict_or_path=config):
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation=attention)
     show_shares(model)
-    engine, *_ = deepspeed.initialize(model=model, config=config, mpu=mpu)
+    engine, *_ = deepspeed.initialize(model=model, config=config)
     engine.train()
 
+    # Each rank loads its own sequences, and gets a slice of everyone's.
+    loader = [dict(input_ids=ids_BS, labels=ids_BS) for ids_BS in sequences[dist.get_rank()::ranks]]
     for epoch in range(1, arguments.epochs + 1):
         losses = []
-        for step, ids_BS in enumerate(sequences, 1):
+        for step, batch in enumerate(engine.shard_loader(loader), 1):
             start = time.perf_counter()
-            loss = sequence_loss(engine, ids_BS)
+            loss = engine(**batch).loss
             engine.backward(loss)
             engine.step()
             losses.append(loss.item())

@@ -5,6 +5,9 @@
 import logging
 from contextlib import contextmanager
 
+import accelerate
+
+from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
 
 
@@ -19,3 +22,9 @@ def logged_warnings():
         yield messages
     finally:
         logger.removeHandler(handler)
+
+
+def let_accelerate_see_the_ranks():
+    """Under DeepSpeed on CPUs, accelerate takes each rank for a job of its own. Call it inside a rank."""
+    if get_accelerator().device_name() == "cpu":
+        accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)

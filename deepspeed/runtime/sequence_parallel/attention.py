@@ -47,7 +47,7 @@ class SequenceMask(BlockMask):
         raise _MaskIsOpaque(f"{vars(self).get('owner')} works on its attention mask itself, outside the registered "
                             "attention function, where sequence parallelism cannot help it. Train it without.")
 
-    __getattr__ = __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __add__ = __radd__ = to = _refuse  # type: ignore
+    __getattr__ = __getitem__ = __invert__ = __eq__ = __ne__ = __lt__ = __add__ = __radd__ = to = _refuse
     __hash__ = object.__hash__
 
     @classmethod

@@ -29,13 +29,15 @@ _VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_leng
 def make_kernel(kind: str | None, layout: Layout, pattern: Pattern) -> Callable[..., torch.Tensor]:
     if kind in ("sdpa", "additive"):
         return _Dense(layout, pattern, additive=kind == "additive")
-    return {"flash": _Flash, "flex": _Flex, None: _Unmasked}[kind](layout, pattern)
+    if kind is None:
+        return _Unmasked(layout)
+    return _Flash(layout, pattern) if kind == "flash" else _Flex(layout, pattern)
 
 
 class _Unmasked:
     """A function that transformers gives no mask. It gets the whole sequence's arguments, as on one device."""
 
-    def __init__(self, layout: Layout, _: Pattern) -> None:
+    def __init__(self, layout: Layout) -> None:
         self._position_ids = layout.position_ids
 
     def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:

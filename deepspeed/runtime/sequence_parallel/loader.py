@@ -62,7 +62,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
 
     def __iter__(self) -> Iterator[dict]:
         """Starts an epoch, or goes on with the one that load_state_dict named."""
-        if not self._resuming or self._place.get("epoch") != self._current_epoch():
+        if not self._resuming or (self._place["steps"] and self._place["epoch"] != self._current_epoch()):
             self._place = {}
         self._resuming = False
         self.iter = self._yield_epoch(self._place)
@@ -81,15 +81,18 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
 
     def state_dict(self) -> dict:
         """This rank's place after the batch that was yielded last."""
-        return dict(self._place or {"epoch": self._current_epoch()}, size=self.sp_world_size, rank=dist.get_rank())
+        return dict(self._place or self._epoch_start(), size=self.sp_world_size, rank=dist.get_rank())
 
     def load_state_dict(self, state: dict) -> None:
-        if state["size"] != self.sp_world_size and "steps" in state:
+        if state["size"] != self.sp_world_size and state["steps"]:
             raise ValueError(f"The loader's state is for a sequence-parallel size of {state['size']}, not "
                              f"{self.sp_world_size}. Resume with that size, or start the epoch afresh.")
         if state["epoch"] is not None:
             self.set_epoch(state["epoch"])
         self._place, self._resuming, self.iter = dict(state), True, None
+
+    def _epoch_start(self) -> dict:
+        return dict(epoch=self._current_epoch(), random=source.random_state(self.dl), source=None, steps=0)
 
     def _current_epoch(self) -> int | None:
         epoch = source.epoch_of(self.dl)
@@ -126,7 +129,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
     def _steps(self, start: dict) -> Iterator[_Ready]:
         """A place is a state of the source, or else the epoch's start, and a number of steps from there."""
         skipped = start.get("steps", 0)
-        with source.replaying(self.dl, start.get("random") if skipped else None):
+        with source.replaying(self.dl, start.get("random")):
             steps = self._steps_from(start)
             deque(itertools.islice(steps, skipped), maxlen=0)
         yield from steps
@@ -137,10 +140,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
                                 shifts=self._shifts,
                                 keeps_labels=self._keeps_labels)
         rounds = Rounds(self._group, self._everyone(), cut)
-        place = dict(epoch=self._current_epoch(),
-                     random=source.random_state(self.dl),
-                     source=start.get("source"),
-                     steps=0)
+        place: dict = dict(self._epoch_start(), source=start.get("source"))
         batches = self._batches(start)
         while steps := rounds.take(batches):
             for step in steps:

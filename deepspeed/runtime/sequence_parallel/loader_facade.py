@@ -18,6 +18,7 @@ from torch.utils.data import BatchSampler, IterableDataset, Subset
 class LoaderFacade:
     dl: Any
     _drawn: dict
+    num_workers, prefetch_factor = 0, None
 
     @property
     def dataset(self) -> Any:

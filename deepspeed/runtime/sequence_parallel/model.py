@@ -5,8 +5,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -65,6 +65,7 @@ class SequenceParallelModel:
         self._backbone = self.path[-1]
         self._parameters = {part: models.forward_parameters(part) for part in self.path}
         self._routes: dict[str, Route] = {}
+        self._checked: set[str] = set()
         self._current: _Forward | None = None
         self._unsliced = False
 
@@ -200,19 +201,19 @@ class SequenceParallelModel:
             inputs["attention_mask"] = layout.valid_BS.to(current.own_mask)
         return current
 
-    @contextmanager
-    def _running(self, current: _Forward) -> Iterator[None]:
+    @torch.compiler.disable
+    def _running(self, current: _Forward) -> ExitStack:
         implementation: Any = hf_attention.implementation(self._backbone.config)
         refusals.refuse_unwrapped_implementation(implementation, type(current.entry).__name__)
-        route, checked = Route.open(implementation), implementation in self._routes
-        self._current = current
-        try:
-            with (hf_attention.masks_made_by(implementation, self._make_mask),
-                  nullcontext() if checked else refusals.every_attention_wrapped(self._backbone, self.settings.group)):
-                yield
-        finally:
-            self._current = None
-        self._routes[implementation] = route
+        self._routes[implementation] = Route.open(implementation)
+        with ExitStack() as stack:
+            stack.enter_context(hf_attention.masks_made_by(implementation, self._make_mask))
+            if implementation not in self._checked:
+                stack.push(lambda failed, *_: None if failed else self._checked.add(implementation))
+                stack.enter_context(refusals.every_attention_wrapped(self._backbone, self.settings.group))
+            self._current = current
+            stack.callback(setattr, self, "_current", None)
+            return stack.pop_all()
 
     @torch.compiler.disable
     def _make_mask(self, config: Any, mask_function: Callable) -> SequenceMask | None:

@@ -33,7 +33,7 @@ class ModelLoss:
     def __init__(self, inputs: dict, group: Any, *, shifts: bool, weight: torch.Tensor | None) -> None:
         self._group, self._weight = group, weight
         self._given_shifted = inputs.get("shift_labels") is not None
-        self._labels = inputs.get("labels")
+        self._labels: Any = inputs.get("labels")
         self._whole = self._labels is not None and (weight is not None or not self._given_shifted)
         self._pending = shifts and self._labels is not None
         if self._pending and not self._given_shifted:
@@ -44,7 +44,7 @@ class ModelLoss:
                 "same on every rank. Pass it to engine.backward as it is: do not weight it by this rank's tokens.",
                 ranks=[0],
                 level=logging.WARNING)
-        self._counted = inputs.get("shift_labels") if shifts else self._labels
+        self._counted: Any = inputs.get("shift_labels") if shifts else self._labels
         self._summed = self._whole and shifts and inputs.get("num_items_in_batch") is not None
         if self._summed:
             # The ranks' losses are then averaged, not summed, so that a router loss in each counts once.

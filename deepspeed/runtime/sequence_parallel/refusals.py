@@ -53,7 +53,7 @@ def refuse_unwrapped_implementation(implementation: str | None, name: str) -> No
 
 
 def _token_mixers(backbone: Any) -> list[str]:
-    found = {}
+    found: dict[type, str] = {}
     for name, module in backbone.named_modules():
         if isinstance(module,
                       (nn.RNNBase, nn.RNNCellBase)) or (isinstance(module, nn.Conv1d) and module.kernel_size != (1, )):

@@ -62,7 +62,7 @@ class TiledAttention:
     def _run(self, kernel: Kernel, row: int, qkv_BhSD: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         plan = self._plans[row]
         if len(plan) == 1 and plan[0].kind is Kind.CAUSAL:
-            return kernel(*qkv_BhSD, None, True)  # type: ignore[call-arg]
+            return kernel(qkv_BhSD[0], qkv_BhSD[1], qkv_BhSD[2], None, True)
         keys = [tile.keys for tile in plan]
         queries = [tile.keys if tile.kind is Kind.CAUSAL else tile.queries for tile in plan]
         pieces = [_Pieces.apply(tensor, spans) for tensor, spans in zip(qkv_BhSD, (queries, keys, keys), strict=True)]

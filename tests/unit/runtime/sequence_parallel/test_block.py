@@ -1,0 +1,173 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The "sequence_parallel" block and engine.shard_loader."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
+from unit.common import DistributedTest
+from unit.oracle import (Step, assert_same_update, engine_config, plain_step, random_batch, saved, sgd_engine,
+                         tiny_model, token_mean, whole_weights)
+from unit.util import logged_warnings
+
+from . import scripts
+
+LR = 0.1
+OFFLOAD = dict(offload_optimizer=dict(device="cpu"))
+
+
+def sample(number):
+    batch = random_batch(number, rows=1 + number % 2, length=13 + 3 * (number % 5), prompt=7 * number % 12)
+    del batch["position_ids"]
+    return batch
+
+
+def train(engine, loader):
+    """Each optimizer step of the loop that the manual shows."""
+    steps, losses, before = [], [], whole_weights(engine.module)
+    for batch in loader:
+        loss = engine(**batch).loss
+        engine.backward(loss)
+        engine.step()
+        losses.append(loss.item())
+        if engine.was_step_applied():
+            after = whole_weights(engine.module)
+            steps.append(Step(losses, {name: before[name] - after[name] for name in before}, None))
+            losses, before = [], after
+    assert not losses
+    return steps
+
+
+def assert_trains_on(windows, steps):
+    plain = tiny_model()
+    for window, step in zip(windows, steps, strict=True):
+        assert_same_update(step, plain_step(plain, [window], token_mean, lr=LR))
+
+
+def make_engine(size, accumulation, stage=3, zero=None, model=None, **arguments):
+    config = engine_config(stage, zero, sequence_parallel={"size": size}, gradient_accumulation_steps=accumulation)
+    return sgd_engine(model or tiny_model(), config, LR, **arguments)
+
+
+class TestEveryTokenWeighsTheSame(DistributedTest):
+
+    @pytest.mark.parametrize("stage, zero", [(0, None), (1, None), (2, None), (3, None), (1, OFFLOAD), (2, OFFLOAD),
+                                             (3, OFFLOAD)],
+                             ids=str)
+    def test_short_last_windows_in_two_epochs(self, stage, zero):
+        samples = [sample(number) for number in range(7)]
+        engine = make_engine(2, 3, stage, zero)
+        loader = engine.shard_loader(samples[dist.get_rank()::2])
+        assert_trains_on([samples[:3], samples[3:6], samples[6:]] * 2, train(engine, loader) + train(engine, loader))
+        assert engine.global_steps == 6
+
+    @pytest.mark.world_size(4)
+    def test_two_replicas_of_which_one_runs_out(self, tmp_path):
+        samples = [sample(number) for number in range(10)]
+        config = engine_config(sequence_parallel={"size": "2"}, gradient_accumulation_steps=4, train_batch_size=8)
+        folder = saved(tiny_model(), tmp_path)
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        engine = sgd_engine(model, config, LR)
+        assert_trains_on([samples[:8], samples[8:]], train(engine, engine.shard_loader(samples[dist.get_rank()::4])))
+
+    def test_a_size_of_1(self):
+        samples = [sample(number) for number in range(5)]
+        engine = make_engine(1, 2)
+        assert_trains_on([samples[:4], samples[4:]], train(engine, engine.shard_loader(samples[dist.get_rank()::2])))
+
+    def test_batches_that_were_listed_and_copied_first(self):
+        samples = [sample(number) for number in range(4)]
+        engine = make_engine(2, 3)
+        batches = [{
+            key: value.clone()
+            for key, value in batch.items()
+        } for batch in engine.shard_loader(samples[dist.get_rank()::2])]
+        steps = train(engine, batches)
+        assert_trains_on([samples[:3], samples[3:]], steps)
+        plain = tiny_model().to(engine.device)
+        assert steps[0].losses == pytest.approx([plain(**batch).loss.item() for batch in samples[:3]], rel=1e-5)
+
+    def test_a_batch_without_labels_in_the_window(self):
+        samples = [sample(0), dict(sample(1), labels=torch.full_like(sample(1)["labels"], -100))]
+        engine = make_engine(2, 2)
+        assert_trains_on([samples], train(engine, engine.shard_loader(samples[dist.get_rank()::2])))
+
+    def test_with_register_with_transformers(self):
+        samples, model = [sample(number) for number in range(3)], tiny_model()
+        engine = scripts.ulysses_engine(model, engine_config(gradient_accumulation_steps=2), lr=LR)
+        assert_trains_on([samples[:2], samples[2:]], train(engine, engine.shard_loader(samples[dist.get_rank()::2])))
+
+    def test_training_data(self):
+        samples = [random_batch(number, length=11, prompt=2 * number) for number in range(4)]
+        dataset = [{key: rows[0].cpu() for key, rows in batch.items()} for batch in samples]
+        engine = make_engine(2, 4, training_data=torch.utils.data.Subset(dataset, range(4)))
+        assert_trains_on([samples], train(engine, engine.training_dataloader))
+        assert len(list(engine.shard_loader(engine.training_dataloader))) == len(engine.training_dataloader) == 4
+
+    def test_a_resume_in_the_middle_of_an_epoch(self, tmp_path):
+        samples = [sample(number) for number in range(8)]
+        engine = make_engine(2, 3)
+        loader = engine.shard_loader(samples[dist.get_rank()::2])
+        steps = train(engine, itertools.islice(loader, 3))
+        engine.save_checkpoint(tmp_path, client_state=dict(loader=loader.state_dict()))
+        engine = make_engine(2, 3)
+        loader = engine.shard_loader(samples[dist.get_rank()::2])
+        loader.load_state_dict(engine.load_checkpoint(tmp_path)[1]["loader"])
+        assert_trains_on([samples[:3], samples[3:6], samples[6:]], steps + train(engine, loader))
+
+
+class TestRefused(DistributedTest):
+    reuse_dist_env = True
+
+    @pytest.mark.parametrize("script", [scripts.hand_sliced, scripts.local_loss])
+    def test_slices_that_bypass_the_loader(self, script):
+        with pytest.raises(ValueError, match="must come from engine.shard_loader"):
+            script(make_engine(2, 1), random_batch(0))
+
+    @pytest.mark.parametrize("training", [False, True])
+    def test_whole_sequences_that_bypass_the_loader(self, training):
+        engine = make_engine(2, 1, stage=0)
+        engine.train(training)
+        with pytest.raises(ValueError, match="must come from engine.shard_loader"):
+            engine.backward(engine(**sample(dist.get_rank())).loss)
+
+    def test_a_model_that_is_not_from_transformers(self):
+        with pytest.raises(DeepSpeedConfigError, match="needs a transformers language model, and Linear holds none"):
+            make_engine(2, 1, model=nn.Linear(2, 2))
+
+    def test_shard_loader_without_the_block(self):
+        with pytest.raises(DeepSpeedConfigError, match='shard_loader needs "sequence_parallel"'):
+            sgd_engine(tiny_model(), engine_config()).shard_loader([])
+
+    @pytest.mark.parametrize("extra, message", [
+        (dict(sequence_parallel=2), 'Write it as {"size": 2}'),
+        (dict(sequence_parallel={"sise": 2}), 'Write it as {"size": 2}'),
+        (dict(sequence_parallel={"size": 0}), "whole number of at least 1"),
+        (dict(sequence_parallel={"size": "auto"}), '"auto" for sequence_parallel.size'),
+        (dict(sequence_parallel={"size": 3}), "from sequence_parallel.size in the config, does not divide"),
+        (dict(sequence_parallel={"size": 2}, sequence_parallel_size=1), "given twice"),
+        (dict(sequence_parallel={"size": 2}, tensor_parallel=dict(autotp_size=2)), "cannot be combined"),
+    ])
+    def test_a_bad_block(self, extra, message):
+        with pytest.raises(DeepSpeedConfigError, match=message):
+            sgd_engine(tiny_model(), engine_config(0, **extra))
+
+
+class TestOldKey(DistributedTest):
+
+    @pytest.mark.parametrize("alone", [False, True])
+    def test_alone_it_names_the_fix(self, alone):
+        config = engine_config(sequence_parallel_size=2)
+        with logged_warnings() as warnings:
+            sgd_engine(tiny_model(), config) if alone else scripts.ulysses_engine(tiny_model(), config)
+        assert sum('"sequence_parallel": {"size": N}' in text for text in warnings) == (alone and dist.get_rank() == 0)
+        assert DeepSpeedConfig(config).train_batch_size == 1

@@ -1,0 +1,148 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The real Trainer, with ParallelismConfig(sp_backend="deepspeed") under ZeRO-3."""
+
+import os
+
+import peft
+import pytest
+import torch
+import transformers
+from accelerate import ParallelismConfig
+from accelerate.utils import DeepSpeedSequenceParallelConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from deepspeed import comm as dist
+from deepspeed import zero
+from unit.common import DistributedTest
+from unit.oracle import Step, assert_same_update, device, plain_step, random_batch, saved, tiny_model, whole_weights
+from unit.util import let_accelerate_see_the_ranks
+
+LR = 0.1
+
+
+def samples(count):
+    batches = [random_batch(number, length=9 + number) for number in range(count)]
+    return [dict(input_ids=batch["input_ids"][0].tolist(), labels=batch["labels"][0].tolist()) for batch in batches]
+
+
+def collate(rows):
+    """Pads on the left."""
+    length = max(len(row["input_ids"]) for row in rows)
+    ids = torch.tensor([[-1] * (length - len(row["input_ids"])) + row["input_ids"] for row in rows])
+    mask = (ids >= 0).long()
+    return dict(input_ids=ids.clamp(min=0), labels=ids.masked_fill(mask.cumsum(1) <= 1, -100), attention_mask=mask)
+
+
+def on_device(batch):
+    return {key: tensor.to(device()) for key, tensor in batch.items()}
+
+
+def with_lora(model):
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
+    # Sharded layers draw other random numbers.
+    for number, (_, param) in enumerate(filter(lambda item: item[1].requires_grad, model.named_parameters())):
+        with zero.GatheredParameters(param, modifier_rank=0):
+            param.data.copy_(0.2 * torch.randn(param.shape, generator=torch.Generator().manual_seed(number)))
+    return model
+
+
+def make_trainer(folder, dataset, lora=False, **options):
+    let_accelerate_see_the_ranks()
+    model_folder = folder / "model"
+    if not is_deepspeed_zero3_enabled():
+        saved(tiny_model(), model_folder)
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+    arguments = transformers.TrainingArguments(**{
+        **dict(output_dir=folder / "run",
+               per_device_train_batch_size=2,
+               per_device_eval_batch_size=2,
+               optim="sgd",
+               learning_rate=LR,
+               lr_scheduler_type="constant",
+               max_grad_norm=0.0,
+               save_strategy="no",
+               disable_tqdm=True,
+               train_sampling_strategy="sequential",
+               dataloader_pin_memory=False,
+               num_train_epochs=1),
+        **options
+    },
+                                               parallelism_config=ParallelismConfig(
+                                                   sp_backend="deepspeed",
+                                                   sp_size=2,
+                                                   sp_handler=handler,
+                                                   dp_replicate_size=dist.get_world_size() // 2),
+                                               deepspeed=dict(train_micro_batch_size_per_gpu="auto",
+                                                              gradient_accumulation_steps="auto",
+                                                              gradient_clipping="auto",
+                                                              zero_allow_untested_optimizer=True,
+                                                              zero_optimization=dict(
+                                                                  stage=3,
+                                                                  reduce_bucket_size=5000,
+                                                                  stage3_param_persistence_threshold=0)))
+    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
+    assert model.lm_head.weight.numel() == 0
+    return transformers.Trainer(model=with_lora(model) if lora else model,
+                                args=arguments,
+                                train_dataset=dataset,
+                                eval_dataset=dataset,
+                                data_collator=collate)
+
+
+def moved(before, model):
+    return Step([], {name: before[name] - after for name, after in whole_weights(model).items()}, None)
+
+
+def plain_run(model, windows):
+    """Trainer weighs each micro-batch the same."""
+    before = whole_weights(model)
+    for window in windows:
+        plain_step(model, [on_device(collate(rows)) for rows in window], lr=LR)
+    return moved(before, model)
+
+
+def pairs(dataset):
+    return [dataset[start:start + 2] for start in range(0, len(dataset), 2)]
+
+
+class TestTrainer(DistributedTest):
+
+    @pytest.mark.parametrize("lora", [False, True])
+    @pytest.mark.parametrize("checkpointing", [False, True])
+    def test_two_epochs_and_evaluation(self, tmp_path, lora, checkpointing):
+        dataset, plain = samples(8), with_lora(tiny_model()) if lora else tiny_model()
+        want = plain_run(plain, [[rows] for rows in pairs(dataset)] * 2)
+        trainer = make_trainer(tmp_path,
+                               dataset,
+                               lora,
+                               num_train_epochs=2,
+                               gradient_checkpointing=checkpointing,
+                               eval_strategy="epoch")
+        before = whole_weights(trainer.model)
+        trainer.train()
+        assert trainer.state.global_step == 8
+        assert_same_update(moved(before, trainer.model), want)
+        losses = [plain(**on_device(collate(rows))).loss.item() for rows in pairs(dataset)]
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 4, rel=1e-4)
+
+    @pytest.mark.world_size(4)
+    def test_two_replicas_with_accumulation(self, tmp_path):
+        dataset = samples(16)
+        want = plain_run(tiny_model(), [pairs(dataset[:8]), pairs(dataset[8:])])
+        trainer = make_trainer(tmp_path, dataset, gradient_accumulation_steps=2)
+        before = whole_weights(trainer.model)
+        trainer.train()
+        assert_same_update(moved(before, trainer.model), want)
+
+    @pytest.mark.parametrize("step", [3, 7])
+    def test_a_resume_in_the_middle_of_a_shuffled_epoch(self, tmp_path, step):
+        options = dict(num_train_epochs=2, train_sampling_strategy="random")
+        whole = make_trainer(tmp_path, samples(12), **options, save_strategy="steps", save_steps=step)
+        whole.train()
+        want = whole_weights(whole.model)
+        resumed = make_trainer(tmp_path, samples(12), **options)
+        resumed.train(resume_from_checkpoint=os.fspath(tmp_path / "run" / f"checkpoint-{step}"))
+        assert resumed.state.global_step == 12
+        torch.testing.assert_close(whole_weights(resumed.model), want, rtol=0, atol=0)
