@@ -37,7 +37,7 @@ class ModelLoss:
         self._whole = self._labels is not None and (weight is not None or not self._given_shifted)
         self._pending = shifts and self._labels is not None
         if self._pending and not self._given_shifted:
-            inputs["shift_labels"] = shift_across_slices(self._labels, group)
+            inputs["shift_labels"] = shift_across_slices(inputs["labels"], group)
         if self._whole and weight is None:
             log_dist_once(
                 "A slice was passed with labels and no shift_labels, so .loss is the loss of the whole sequence, the "

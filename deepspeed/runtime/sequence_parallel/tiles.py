@@ -9,14 +9,15 @@ of a sliding window share one small mask. Any other tile builds its mask when it
 
 import bisect
 import enum
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
-# The fewest and most queries in a tile that has a mask.
-_MIN_TILE, _MAX_TILE = 64, 1024
+# The fewest and most queries in a tile of a window, and the queries in any other tile that has a mask.
+_MIN_TILE, _MAX_TILE, _MASKED_TILE = 64, 1024, 128
 # CUDA's memory-efficient kernel copies a mask whose rows are not aligned to this.
 _ALIGNMENT = 16
 
@@ -46,7 +47,7 @@ class TiledAttention:
         rows = list(zip(start_BS, stop_BS, valid_BS, strict=True))
         if all(torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in (start_BS, stop_BS, valid_BS)):
             rows = rows[:1]
-        self._plans = [list(_plan(*row, needs_mask)) for row in rows]
+        self._plans = [list(_recut_masked(_plan(*row, needs_mask), *row[:2])) for row in rows]
         self._bands: dict[tuple, torch.Tensor] = {}
         if any(tile.kind is Kind.MASKED for plan in self._plans for tile in plan):
             self._rule = [tensor.to(device, non_blocking=True) for tensor in (start_BS, stop_BS, valid_BS)]
@@ -65,7 +66,7 @@ class TiledAttention:
             return kernel(qkv_BhSD[0], qkv_BhSD[1], qkv_BhSD[2], None, True)
         keys = [tile.keys for tile in plan]
         queries = [tile.keys if tile.kind is Kind.CAUSAL else tile.queries for tile in plan]
-        pieces = [_Pieces.apply(tensor, spans) for tensor, spans in zip(qkv_BhSD, (queries, keys, keys), strict=True)]
+        pieces = [_pieces(tensor, spans, plan) for tensor, spans in zip(qkv_BhSD, (queries, keys, keys), strict=True)]
         outputs = []
         for tile, query, key, value in zip(plan, *pieces, strict=True):
             count = tile.queries[1] - tile.queries[0]
@@ -123,14 +124,27 @@ def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, ne
             yield Tile(Kind.CAUSAL, (begin, end), keys)
         elif plain and (step == (0, 0, 0) or not steady):
             yield Tile(Kind.FULL, (begin, end), keys)
+        elif step == (1, 1, 0) and not has_holes[begin]:
+            for low, high in _spans(begin, end, _tile_size(stop - start)):
+                yield Tile(Kind.BAND, (low, high), (int(start_S[low]), int(stop_S[high - 1])))
         else:
-            is_band = step == (1, 1, 0) and not has_holes[begin]
-            size = _tile_size(stop - start if is_band else (keys[1] - start) // 8)
-            for low in range(begin, end, size):
-                high = min(low + size, end)
-                yield Tile(Kind.BAND if is_band else Kind.MASKED, (low, high),
-                           (int(start_S[low]), int(stop_S[high - 1])))
+            yield Tile(Kind.MASKED, (begin, end), keys)
         begin = end
+
+
+def _recut_masked(tiles: Iterator[Tile], start_S: torch.Tensor, stop_S: torch.Tensor) -> Iterator[Tile]:
+    """One hole makes a run as long as its document, and scattered holes make many runs of a query or two."""
+    for kind, neighbours in itertools.groupby(tiles, key=lambda tile: tile.kind):
+        run = list(neighbours)
+        if kind is not Kind.MASKED:
+            yield from run
+            continue
+        for low, high in _spans(run[0].queries[0], run[-1].queries[1], _MASKED_TILE):
+            yield Tile(kind, (low, high), (int(start_S[low:high].min()), int(stop_S[low:high].max())))
+
+
+def _spans(begin: int, end: int, size: int) -> Iterator[tuple[int, int]]:
+    return ((low, min(low + size, end)) for low in range(begin, end, size))
 
 
 def _tile_size(width: int) -> int:
@@ -151,8 +165,22 @@ def _as_mask(seen_QK: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     return mask.masked_fill_(~seen_QK, float("-inf"))
 
 
-class _Pieces(torch.autograd.Function):
-    """Views of spans that may overlap. With plain slices, backward would fill a whole tensor for each one."""
+def _pieces(tensor_BhSD: torch.Tensor, spans: list[tuple[int, int]], plan: list[Tile]) -> Iterator[torch.Tensor]:
+    """A view of each span.
+
+    In backward a plain slice fills a whole tensor, which would be most of the work for a narrow tile. _Views keeps
+    all gradients until the last has come, which would be most of the memory for wide ones.
+    """
+    narrow = [
+        stop - start <= 8 * (tile.queries[1] - tile.queries[0])
+        for (start, stop), tile in zip(spans, plan, strict=True)
+    ]
+    views = iter(_Views.apply(tensor_BhSD, list(itertools.compress(spans, narrow))) if any(narrow) else ())
+    for (start, stop), is_narrow in zip(spans, narrow, strict=True):
+        yield next(views) if is_narrow else tensor_BhSD[:, :, start:stop]
+
+
+class _Views(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor_BhSD: torch.Tensor, spans: list[tuple[int, int]]) -> tuple[torch.Tensor, ...]:

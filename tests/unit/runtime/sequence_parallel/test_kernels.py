@@ -9,6 +9,7 @@ interfaces of those kernels, so they check the arguments, not the kernels.
 
 import contextlib
 import importlib.util
+import itertools
 import random
 from unittest import mock
 
@@ -226,6 +227,23 @@ class TestAnyPattern(DistributedTest):
                                        atol=1e-4,
                                        rtol=1e-4,
                                        msg=lambda text, seed=seed: f"seed {seed}: {text}")
+
+    def test_a_hole_in_the_padding_costs_a_constant_amount_per_token(self):
+
+        def kernel(query, key, value, mask, causal):
+            return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask,
+                                                                    is_causal=causal).transpose(1, 2)
+
+        def peak(length):
+            index = torch.arange(length)[None]
+            tiles = TiledAttention(index * 0, index + 1, index % 7 != 3, "cpu", needs_mask=False)
+            qkv = [torch.ones(1, 1, length, 64, requires_grad=True) for _ in range(3)]
+            with torch.profiler.profile(profile_memory=True) as profile:
+                tiles(kernel, qkv, additive=True).sum().backward()
+            events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+            return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+        assert peak(4096) < 4.2 * peak(1024)
 
     def test_block_masks(self):
         for seed in range(150):
