@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
+
 from .names import MODELING, need
 
 _MASKING = "transformers.masking_utils"
@@ -81,9 +83,20 @@ def intercept(name: str, make: Callable[[Callable[[], Callable]], Callable]) -> 
 def mask_kind(name: str) -> str | None:
     """The kind of mask that this attention takes: sdpa, flash, flex or additive. None if it is given no mask."""
     masks = _mask_registry()
-    if masks is not None and name in masks._global_mapping:
-        return _MASK_KINDS.get(getattr(masks._global_mapping[name], "__name__", ""), "additive")
-    return next((kind for kind in ("flash", "flex") if kind in name), "sdpa" if name == "sdpa" else None)
+    if masks is None:
+        return next((kind for kind in ("flash", "flex", "sdpa") if kind in name), None)
+    if name not in masks._global_mapping:
+        return None
+    return _MASK_KINDS.get(getattr(masks._global_mapping[name], "__name__", ""), "additive")
+
+
+def splits_at_gaps(backbone: Any, inputs: dict) -> bool:
+    """Whether, given no mask, the model takes a jump forward in the positions for the start of a document."""
+    config, use_cache = getattr(backbone, "config", None), inputs.get("use_cache")
+    if use_cache is None:
+        use_cache = getattr(config, "use_cache", False)
+    checkpoints = getattr(backbone, "gradient_checkpointing", False) and backbone.training and torch.is_grad_enabled()
+    return mask_kind(implementation(config) or "") != "flash" and (checkpoints or not use_cache)
 
 
 def is_stock_sdpa(function: Callable) -> bool:

@@ -15,16 +15,19 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.runtime.hf_internals import models
 from deepspeed.runtime.hf_internals.attention import Pattern
+from deepspeed.utils import logger
 
 from .exchange import HeadExchange
 from .kernels import BlockMask, make_kernel
 from .layout import Layout, SliceTag, gather_sequence, tag_of
 
 _HANDLED_ARGUMENTS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+_seen_configs = WeakIdKeyDictionary()
 
 
 class SequenceMask(BlockMask):
@@ -128,7 +131,8 @@ def mask_from_arguments(module: nn.Module, query_BHsD: torch.Tensor, own_mask: A
             _refuse_unregistered(name)
         inputs = tag.inputs or {**kwargs, "attention_mask": _real_tokens(own_mask)}
         unmasked = "attention_mask" in tag.made or "attention_mask" not in inputs
-        tag.layout = Layout.gather(tag.group, len(query_BHsD), kwargs["position_ids"], inputs, gaps_split=unmasked)
+        gaps_split = unmasked and hf_attention.splits_at_gaps(module, kwargs)
+        tag.layout = Layout.gather(tag.group, len(query_BHsD), kwargs["position_ids"], inputs, gaps_split=gaps_split)
     untold = ["attention_chunk_size"] + ([] if "sliding_window" in kwargs else ["sliding_window"])
     if any(0 < (getattr(config, key, None) or 0) < tag.layout.length for key in untold):
         _refuse_unregistered(name)
@@ -136,7 +140,9 @@ def mask_from_arguments(module: nn.Module, query_BHsD: torch.Tensor, own_mask: A
     parts = [Pattern("causal" if causal else "all")]
     if window := kwargs.get("sliding_window"):
         parts.append(Pattern("around", window - 1))
-    return SequenceMask(tag.layout, Pattern("and", parts), implementation, name)
+    if (key := (implementation, causal, window)) not in tag.masks:
+        tag.masks[key] = SequenceMask(tag.layout, Pattern("and", parts), implementation, name)
+    return tag.masks[key]
 
 
 def _real_tokens(mask: Any) -> torch.Tensor | None:
@@ -151,6 +157,21 @@ def _refuse_unregistered(name: str) -> NoReturn:
     raise ValueError(f"{name} was given a slice, but its window or positions are known only to its model. Pass that "
                      "model to UlyssesSPAttentionHF.register_with_transformers, with transformers 4.53 or later, or "
                      "give it the whole sequence.")
+
+
+def _warn_if_given_a_slice(module: Any, query: torch.Tensor, key: torch.Tensor, positions: Any) -> None:
+    """Looks at each model's first call only, since it waits for the device."""
+    config = getattr(module, "config", None)
+    if isinstance(module, _OwnHeads) or not torch.is_tensor(positions) or not hasattr(
+            config, "__weakref__") or config in _seen_configs:
+        return
+    _seen_configs[config] = True
+    # Some models count from 2.
+    if query.shape[2] == key.shape[2] and positions.numel() and not positions.is_meta and positions[..., 0].min() > 2:
+        logger.warning(
+            f"{type(module).__name__} was given position_ids that start late, as a slice's do, but its model "
+            "is not sequence-parallel and attends only within its input. For slices, pass that model to "
+            "UlyssesSPAttentionHF.register_with_transformers too.")
 
 
 class Route:
@@ -176,6 +197,11 @@ class Route:
             route._function = hf_attention.registry()[implementation]
         return route
 
+    @classmethod
+    def open_all(cls) -> "dict[str, Route]":
+        """Another model that is given a loader's slice may use any implementation."""
+        return {name: cls.open(name) for name in list(hf_attention.registry()) if hf_attention.is_registered(name)}
+
     def _make(self, find_core: Callable[[], Callable]) -> Callable:
         implementation = self._implementation
 
@@ -184,7 +210,9 @@ class Route:
             core = find_core()
             if not isinstance(attention_mask, SequenceMask):
                 tag = tag_of(kwargs.get("position_ids")) or (Route.claim and Route.claim(module, kwargs))
-                if not tag or isinstance(module, _OwnHeads):
+                if not tag or tag.group is None or isinstance(module, _OwnHeads):
+                    if not torch.compiler.is_compiling():
+                        _warn_if_given_a_slice(module, query, key, kwargs.get("position_ids"))
                     return core(module, query, key, value, attention_mask, *args, **kwargs)
                 attention_mask = mask_from_arguments(module, query, attention_mask, kwargs, tag, implementation)
             if Route.observer is not None:

@@ -11,12 +11,13 @@ import numpy
 import torch
 
 from .inputs import LABEL_KEYS, is_per_token, positions_fit, tokens_of
-from .loss import IGNORE_INDEX
+from .layout import on_the_host, tag_of
+from .loss import IGNORE_INDEX, LOSS_WEIGHT
 
 _ONE_PER_TOKEN = (*LABEL_KEYS, "attention_mask", "seq_idx")
 _BORDERS = ("cu_seq_lens_q", "cu_seq_lens_k")
 # Never cut, even if a dimension happens to equal the length.
-_WHOLE = ("pixel_values", "input_features", "image_", "video_")
+_WHOLE = ("pixel_values", "input_features", "image_sizes", "image_grid_thw", "video_grid_thw")
 
 
 class Slice(NamedTuple):
@@ -27,10 +28,11 @@ class Slice(NamedTuple):
 
 class CutBatch(NamedTuple):
     slices: list[Slice]
-    labelled_tokens: int
+    labelled_tokens: int | None
     checksum: int
 
 
+@on_the_host
 def cut_batch(batch: Any, parts: int, *, shifts: bool, keeps_labels: bool) -> CutBatch:
     """The slices are on the host, and `batch` is not changed.
 
@@ -63,7 +65,7 @@ def cut_batch(batch: Any, parts: int, *, shifts: bool, keeps_labels: bool) -> Cu
     return CutBatch([Slice({
         key: column[part]
         for key, column in columns.items()
-    }, made) for part in range(parts)], 0 if counted is None else int((counted != IGNORE_INDEX).sum()),
+    }, made) for part in range(parts)], None if counted is None else int((counted != IGNORE_INDEX).sum()),
                     zlib.crc32(tokens.contiguous().view(torch.uint8).numpy()))
 
 
@@ -77,6 +79,9 @@ def _checked(batch: Any) -> dict:
     if not isinstance(batch, Mapping) or tokens_of(batch) is None:
         has = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"the type {type(batch).__name__}"
         raise ValueError(f"A batch must be a dict with input_ids or inputs_embeds, but this one has {has}.")
+    if LOSS_WEIGHT in batch or tag_of(tokens_of(batch)) is not None:
+        raise ValueError("This batch comes from a sequence-parallel loader, and is sliced already. Wrap each rank's "
+                         "loader only once. With training_data=, deepspeed.initialize has done it.")
     inputs = {key: _on_host(value) for key, value in batch.items() if value is not None}
     tokens = tokens_of(inputs)
     if not torch.is_tensor(tokens) or tokens.ndim < 2 or not tokens.numel():

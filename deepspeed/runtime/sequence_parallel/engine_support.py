@@ -3,9 +3,13 @@
 # DeepSpeed Team
 """What an engine does for sequence parallelism. It imports the rest only for a job that uses it."""
 
+import functools
 import logging
 import sys
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from deepspeed.runtime.config_input import DeepSpeedConfigError
 from deepspeed.runtime.hf_internals import models
@@ -13,6 +17,7 @@ from deepspeed.utils import groups, log_dist_once
 
 from . import parallel_state_sp
 from .config import KEY, read_block
+from .loss_graph import count_loss_once, mark_activations
 
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
 
@@ -61,6 +66,7 @@ class EngineSupport:
         config = engine._config._param_dict
         self._block = read_block(config)
         self._attached: list = []
+        self._from_shard_loader = False
         has_mpu = engine.mpu is parallel_state_sp
         if self._block is not None:
             self._attach_block(engine, self._block)
@@ -99,7 +105,8 @@ class EngineSupport:
     def shard_loader(self, engine: Any, loader: Any) -> Any:
         if not self._attached:
             raise DeepSpeedConfigError(f"shard_loader needs {_EXAMPLE} in the config. A size of 1 slices nothing.")
-        from .loader import ShardLoader, UlyssesSPDataLoaderAdapter
+        from .loader import UlyssesSPDataLoaderAdapter
+        from .windows import ShardLoader
 
         model = self._attached[0]
         return ShardLoader(loader.dl if isinstance(loader, UlyssesSPDataLoaderAdapter) else loader,
@@ -108,14 +115,41 @@ class EngineSupport:
                            shifts=models.predicts_next_token(model.path[0]),
                            window=engine.gradient_accumulation_steps)
 
-    def close_short_window(self, engine: Any) -> None:
-        """Before backward: move the count of micro-steps on, so that the last batch of a window is a boundary."""
+    def after_forward(self, engine: Any, outputs: Any) -> Callable[[], None]:
+        """Returns what to call when backward reaches these outputs."""
+        if engine.sequence_parallel_size > 1:
+            mark_activations(outputs)
+        places = [model.window_place for model in self._attached if model.window_place is not None]
         for model in self._attached:
-            if model.ends_window:
-                engine.micro_steps += -(engine.micro_steps + 1) % engine.gradient_accumulation_steps()
-                model.ends_window = False
+            model.window_place = None
+        if torch.is_grad_enabled():
+            self._from_shard_loader = bool(places)
+        return functools.partial(_follow_window, engine, *places[0].tolist()) if places else lambda: None
+
+    def count_loss_once(self, engine: Any, loss: torch.Tensor) -> torch.Tensor:
+        correct = engine._config.seq_parallel_loss_correction
+        group = engine.seq_parallel_group if engine.sequence_parallel_size > 1 else None
+        return count_loss_once(loss,
+                               group,
+                               correct_collectives=correct,
+                               needs_whole=correct and self._from_shard_loader)
 
     def remove(self) -> None:
         for model in self._attached:
             if model.owner is self:
                 model.detach()
+
+
+def _follow_window(engine: Any, index: int, length: int) -> None:
+    """Move the count of micro-steps on, so that the last batch of a short window is a boundary."""
+    window = engine.gradient_accumulation_steps()
+    place, is_last = engine.micro_steps % window, index == length - 1
+    counts_steps = engine.managed_gradient_accumulation() and engine._is_gradient_accumulation_boundary is None
+    if counts_steps and place != index and not (is_last and place == window - 1 and length < window):
+        log_dist_once(
+            "The engine's accumulation window is out of step with shard_loader's, so its tokens weigh unequally. "
+            "Call backward and step once for each batch, and leave the loop only at the end of a window.",
+            ranks=[0],
+            level=logging.WARNING)
+    if is_last:
+        engine.micro_steps += window - 1 - place

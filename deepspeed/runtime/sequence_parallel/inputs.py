@@ -15,8 +15,8 @@ from .layout import Layout, SliceTag, gather_sequence, own_slice
 from .loss import IGNORE_INDEX
 
 LABEL_KEYS = ("labels", "shift_labels")
-# Keys that the engine's loader adds, and that no model takes.
-LOSS_WEIGHT, ENDS_WINDOW = "loss_weight", "ends_window"
+# The engine's loader adds this key and LOSS_WEIGHT, which no model takes.
+WINDOW_PLACE = "window_place"
 _CHECKED = ("position_ids", "attention_mask", "seq_idx", *LABEL_KEYS)
 _ABSENT, _FITS, _MISFITS = range(3)
 
@@ -34,24 +34,30 @@ def positions_fit(value: Any, rows: int, length: int) -> bool:
     return torch.is_tensor(value) and value.ndim in (2, 3) and value.shape[-2:] in ((rows, length), (1, length))
 
 
-def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[str]) -> Layout:
+def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[str], *, gaps_split: bool) -> Layout:
     """Give `inputs` global positions and a mask for this slice alone, and work out the whole sequence's layout.
 
     Args:
         tag: the loader's, if the slice came from one.
         media: the keys of inputs such as images, which every rank must have whole.
+        gaps_split: as for Layout, if the batch has no mask of its own.
     """
     tokens = tokens_of(inputs)
     (rows, length), rank = tokens.shape[:2], dist.get_rank(group)
+    if getattr(inputs.get("attention_mask"), "ndim", None) == 4 and torch.is_tensor(inputs["attention_mask"]):
+        inputs["attention_mask"] = _as_padding(inputs["attention_mask"], rows)
     if is_per_token(inputs.get("attention_mask"), rows, length * dist.get_world_size(group)):
         inputs["attention_mask"] = own_slice(inputs["attention_mask"], group)
+    if tag is not None and "attention_mask" in tag.made and inputs.get("attention_mask") is None:
+        # The caller cannot know that the loader has padded its batch.
+        inputs["attention_mask"] = tag.inputs["attention_mask"]
     _check_on_every_rank(inputs, group, media)
     if inputs.get("position_ids") is None:
         inputs["position_ids"] = torch.arange(rank * length, (rank + 1) * length, device=tokens.device)[None]
     # A copy, since the tag is for this forward alone.
     inputs["position_ids"] = positions = inputs["position_ids"].to(tokens.device, copy=True)
     unmasked = inputs.get("attention_mask") is None or (tag is not None and "attention_mask" in tag.made)
-    layout = Layout.gather(group, rows, positions, inputs, gaps_split=unmasked)
+    layout = Layout.gather(group, rows, positions, inputs, gaps_split=gaps_split and unmasked)
     SliceTag(group, {}, layout=layout).put_on(positions)
     return layout
 
@@ -61,6 +67,17 @@ def shift_across_slices(labels_Bs: torch.Tensor, group: Any) -> torch.Tensor:
     firsts_BR = gather_sequence(labels_Bs[:, :1].long(), group)
     following_BR = torch.nn.functional.pad(firsts_BR[:, 1:], (0, 1), value=IGNORE_INDEX)
     return torch.cat((labels_Bs[:, 1:], following_BR[:, dist.get_rank(group), None]), dim=1)
+
+
+def _as_padding(mask_BHQK: torch.Tensor, rows: int) -> torch.Tensor:
+    """The 2-D mask that means the same as a causal one with padding. Any other mask is returned as it is."""
+    if mask_BHQK.shape[2] != mask_BHQK.shape[3] or len(mask_BHQK) not in (1, rows):
+        return mask_BHQK
+    seen_BHQK = mask_BHQK == 0 if mask_BHQK.is_floating_point() else mask_BHQK.bool()
+    real_B11K = seen_BHQK[:, :1, -1:]
+    is_causal = torch.equal(seen_BHQK, real_B11K.expand_as(seen_BHQK).tril())
+    is_biased = mask_BHQK.is_floating_point() and bool((~seen_BHQK & (mask_BHQK > -1e3)).any())
+    return real_B11K[:, 0, 0].expand(rows, -1) if is_causal and not is_biased else mask_BHQK
 
 
 def _check_on_every_rank(inputs: dict, group: Any, media: list[str]) -> None:
@@ -77,18 +94,29 @@ def _check_on_every_rank(inputs: dict, group: Any, media: list[str]) -> None:
 
     axes = inputs["position_ids"].shape[:-2] if state("position_ids") == _FITS else ()
     shapes = [axes, *(getattr(leaf, "shape", None) for key in media for leaf in tree_leaves(inputs[key]))]
-    mine = [rows, length, zlib.crc32(repr([tuple(shape or ()) for shape in shapes]).encode()), *map(state, _CHECKED)]
+    borders = [] if inputs.get("cu_seq_lens_q") is None else inputs["cu_seq_lens_q"].flatten().tolist()
+    spans_all = not borders or rows * length < borders[-1] <= rows * length * dist.get_world_size(group)
+    mine = [rows, length, _checksum([tuple(shape or ()) for shape in shapes]), _checksum(borders) if spans_all else -1]
+    mine += map(state, _CHECKED)
     slices = gather_sequence(torch.tensor([mine], device=tokens.device), group, dim=0).tolist()
-    if all(row == slices[0] and _MISFITS not in row[3:] for row in slices):
+    borders_fit = all(row[3] == slices[0][3] >= 0 for row in slices)
+    if borders_fit and all(row == slices[0] and _MISFITS not in row[4:] for row in slices):
         return
-    if len({row[2] for row in slices}) > 1 and all(row[3:] == slices[0][3:] for row in slices):
+    if not borders_fit:
+        raise ValueError("cu_seq_lens_q must be the same on every sequence-parallel rank, and hold the borders of the "
+                         "whole sequence, not of a slice. Pass those, or leave it out and restart the position_ids.")
+    if len({row[2] for row in slices}) > 1 and all(row[4:] == slices[0][4:] for row in slices):
         raise ValueError("Sequence-parallel ranks were given images or other media of different shapes. Give every "
                          "rank those of the whole sequence, as the loader does.")
     described = "; ".join(", ".join(
         [f"rank {rank}: {row[0]} x {row[1]} tokens"] +
-        [key + " of another shape" * (fit == _MISFITS) for key, fit in zip(_CHECKED, row[3:], strict=True) if fit])
+        [key + " of another shape" * (fit == _MISFITS) for key, fit in zip(_CHECKED, row[4:], strict=True) if fit])
                           for rank, row in enumerate(slices))
     raise ValueError(f"Sequence-parallel ranks need slices of one shape, each with the same inputs and one value per "
                      f"token in each ({described}). Pad the sequence to a multiple of {len(slices)} tokens, and its "
                      f"labels with {IGNORE_INDEX}, before slicing both. Mark packed documents with position_ids, not "
                      "with a 4-D mask.")
+
+
+def _checksum(value: list) -> int:
+    return zlib.crc32(repr(value).encode())

@@ -14,7 +14,7 @@ import torch
 
 from deepspeed.runtime.hf_internals.attention import Pattern, is_stock_sdpa
 
-from .layout import Layout
+from .layout import Layout, on_the_host
 from .tiles import TiledAttention
 
 try:
@@ -26,6 +26,7 @@ _FLEX_BLOCK = 128
 _VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
+@on_the_host
 def make_kernel(kind: str | None, layout: Layout, pattern: Pattern) -> Callable[..., torch.Tensor]:
     if kind in ("sdpa", "additive"):
         return _Dense(layout, pattern, additive=kind == "additive")
@@ -60,6 +61,10 @@ class _Dense:
             raise ValueError(f"{module.name} has attention sinks, which sdpa would leave out. Load the model with a "
                              "flash attention that has them, or with flex_attention.")
         kwargs = _without(kwargs, "is_causal", "sliding_window", *_VARLEN_ARGUMENTS)
+        if self._tiles.has_masks and module.num_key_value_groups > 1:
+            # With a mask, transformers repeats the key heads for each call, and each tile would keep its own copy.
+            qkv = [qkv[0], *(tensor.repeat_interleave(module.num_key_value_groups, dim=1) for tensor in qkv[1:])]
+            module.num_key_value_groups = 1
 
         def kernel(query: Any, key: Any, value: Any, mask: torch.Tensor | None, causal: bool) -> torch.Tensor:
             module.is_causal = causal

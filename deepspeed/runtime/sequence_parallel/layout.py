@@ -6,13 +6,17 @@
 Shapes: B rows, S tokens in the whole sequence, s tokens in a slice.
 """
 
-from dataclasses import dataclass
-from typing import Any
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import torch
 
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals.attention import Pattern
+
+_Function = TypeVar("_Function", bound=Callable)
 
 
 def gather_sequence(tensor: torch.Tensor, group: Any, dim: int = 1) -> torch.Tensor:
@@ -24,6 +28,17 @@ def gather_sequence(tensor: torch.Tensor, group: Any, dim: int = 1) -> torch.Ten
 
 def own_slice(tensor: torch.Tensor, group: Any, dim: int = 1) -> torch.Tensor:
     return tensor.chunk(dist.get_world_size(group), dim)[dist.get_rank(group)]
+
+
+def on_the_host(function: _Function) -> _Function:
+    """Tensors that name no device go to the CPU, also after torch.set_default_device."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.device("cpu"):
+            return function(*args, **kwargs)
+
+    return cast(_Function, run)
 
 
 class Layout:
@@ -55,6 +70,7 @@ class Layout:
         self._offset_BS = positions_BS if gaps_split and begins_BS.any() else self.index_BS - first_BS
 
     @classmethod
+    @on_the_host
     def gather(cls, group: Any, rows: int, position_ids: torch.Tensor, inputs: dict, *, gaps_split: bool) -> "Layout":
         """One collective and one host sync. `inputs` may hold attention_mask, seq_idx and cu_seq_lens_q."""
         shape = (rows, position_ids.shape[-1])
@@ -109,9 +125,10 @@ def _runs(begins_BS: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 @dataclass(eq=False)
 class SliceTag:
-    """Rides on the position_ids of a slice, for code that is handed nothing else from its batch.
+    """Rides on the ids, positions and labels of a slice, for code that is handed nothing else from its batch.
 
     Args:
+        group: None if the slice is the whole sequence.
         inputs: the rest of the batch, without the tensors that carry the tag.
         made: the keys that the loader added to it.
     """
@@ -119,6 +136,7 @@ class SliceTag:
     inputs: dict
     made: frozenset[str] = frozenset()
     layout: Layout | None = None
+    masks: dict = field(default_factory=dict)
 
     def put_on(self, tensor: torch.Tensor) -> None:
         # The storage keeps it through detach() and views, and the tensor shows it to torch.compile.

@@ -1,31 +1,35 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Loaders that turn each rank's own batches into slices of its group's batches."""
+"""The loader that turns each rank's own batches into slices of its group's batches."""
 
 import functools
 import itertools
+import logging
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from deepspeed import comm as dist
-from deepspeed.utils import groups
+from deepspeed.runtime.hf_internals import loaders as hf_loaders
+from deepspeed.utils import groups, log_dist_once
 
 from . import parallel_state_sp, source
-from .batch import Slice, cut_batch
-from .inputs import ENDS_WINDOW, LOSS_WEIGHT
+from .batch import cut_batch
+from .inputs import LABEL_KEYS, WINDOW_PLACE
 from .layout import SliceTag
 from .loader_facade import LoaderFacade
-from .rounds import Rounds, Step
+from .rounds import Rounds, Step, count_uneven_steps
 
 
-class _Ready(NamedTuple):
+class Ready(NamedTuple):
     """A step, and where to go on once it has been yielded."""
     step: Step
     place: dict
+    is_last: bool
 
 
 class UlyssesSPDataLoaderAdapter(LoaderFacade):
@@ -40,11 +44,20 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         dl: any iterable of batches.
         sp_rank, sp_group, sp_world_size: the sequence-parallel group.
         device: where the yielded tensors are put.
+        with_other_replicas: take as many steps as the other groups, which training needs. Pass False for a loader
+            that only some groups iterate.
     """
 
     _shifts, _keeps_labels = True, False
 
-    def __init__(self, dl: Any, sp_rank: int, sp_group: Any, sp_world_size: int, device: Any) -> None:
+    def __init__(self,
+                 dl: Any,
+                 sp_rank: int,
+                 sp_group: Any,
+                 sp_world_size: int,
+                 device: Any,
+                 *,
+                 with_other_replicas: bool = True) -> None:
         self.dl, self.device = dl, device
         self.sp_rank, self.sp_group, self.sp_world_size = sp_rank, sp_group, sp_world_size
         self._group = None if sp_world_size == 1 else dist.get_world_group() if sp_group is None else sp_group
@@ -52,25 +65,41 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
                 self._group), dist.get_world_size(self._group)):
             raise ValueError(f"sp_rank and sp_world_size are {sp_rank} and {sp_world_size}, but this is rank "
                              f"{dist.get_rank(self._group)} of {dist.get_world_size(self._group)} in sp_group.")
+        if hf_loaders.is_saved_by_accelerate(dl):
+            log_dist_once(
+                "Accelerator.save_state saves the loader inside the sequence-parallel one, which has read ahead. For "
+                "an exact resume, pass the outer one to Accelerator.register_for_checkpointing.",
+                ranks=[0],
+                level=logging.WARNING)
+        self._everyone = self._find_everyone() if with_other_replicas else self._group
+        self._uneven_length = count_uneven_steps(dl, self._group, self._everyone)
         self.iter: Iterator[dict] | None = None
+        self.micro_batches: deque[dict] = deque()
         self._epoch: int | None = None
         self._place: dict = {}
         self._resuming = False
 
     def __len__(self) -> int:
-        return len(self.dl) * self.sp_world_size
+        return self._uneven_length or len(self.dl) * self.sp_world_size
 
     def __iter__(self) -> Iterator[dict]:
         """Starts an epoch, or goes on with the one that load_state_dict named."""
         if not self._resuming or (self._place["steps"] and self._place["epoch"] != self._current_epoch()):
             self._place = {}
         self._resuming = False
+        self.micro_batches.clear()
         self.iter = self._yield_epoch(self._place)
         return self.iter
 
     def __next__(self) -> dict:
+        if not self.micro_batches:
+            self.refill()
+        return self.micro_batches.popleft()
+
+    def refill(self) -> None:
+        """Add a batch to micro_batches. After a StopIteration, the next call starts an epoch."""
         try:
-            return next(self.iter or iter(self))
+            self.micro_batches.append(next(self.iter or iter(self)))
         except BaseException:
             self.iter = None
             raise
@@ -98,7 +127,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         epoch = source.epoch_of(self.dl)
         return self._epoch if epoch is None else epoch
 
-    def _everyone(self) -> Any:
+    def _find_everyone(self) -> Any:
         """The ranks that must take the same number of steps. With a group of the caller's own, only it is known."""
         ours = [parallel_state_sp._SEQUENCE_PARALLEL_GROUP]
         if groups.mesh_device is not None:
@@ -109,83 +138,58 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         for ready in self._annotated(self._steps(start)):
             inputs, made = ready.step.slice
             batch = {key: self._to_device(key, value) for key, value in inputs.items()}
-            if self._group is not None:
-                carriers = batch.keys() & {"input_ids", "position_ids"}
-                tag = SliceTag(self._group, {key: batch[key] for key in batch.keys() - carriers}, made)
-                for key in carriers:
-                    # A filler shares its tensors with the batch that it copies.
-                    batch[key] = batch[key].clone()
-                    tag.put_on(batch[key])
+            carriers = batch.keys() & {"input_ids", "position_ids", *LABEL_KEYS}
+            tag = SliceTag(self._group, {key: batch[key] for key in batch.keys() - carriers}, made)
+            for key in carriers:
+                # A filler shares its tensors with the batch that it copies.
+                batch[key] = batch[key].clone()
+                tag.put_on(batch[key])
             self._place = ready.place
-            yield batch
-        self._place = {}
+            with hf_loaders.step_of(self.dl, is_last=ready.is_last):
+                yield batch
+        self._place, self.iter = {}, None
 
     def _to_device(self, key: str, value: Any) -> Any:
-        return value.to(self.device, non_blocking=True) if torch.is_tensor(value) and key != ENDS_WINDOW else value
+        if key == WINDOW_PLACE:
+            return value
+        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), value)
 
-    def _annotated(self, steps: Iterator[_Ready]) -> Iterator[_Ready]:
+    def _annotated(self, steps: Iterator[Ready]) -> Iterator[Ready]:
         return steps
 
-    def _steps(self, start: dict) -> Iterator[_Ready]:
+    def _steps(self, start: dict) -> Iterator[Ready]:
         """A place is a state of the source, or else the epoch's start, and a number of steps from there."""
-        skipped = start.get("steps", 0)
         with source.replaying(self.dl, start.get("random")):
             steps = self._steps_from(start)
-            deque(itertools.islice(steps, skipped), maxlen=0)
+            replayed = deque(itertools.islice(steps, start.get("steps", 0)), maxlen=1)
+        if "checksum" in start and [ready.place["checksum"] for ready in replayed] != [start["checksum"]]:
+            raise ValueError(
+                "The loaders do not give the batches that they gave before the state was saved. Shuffle by "
+                "the epoch, as a DistributedSampler does, or save one state for each rank. If the "
+                'batches are meant to be random, delete "checksum" from the state.')
         yield from steps
 
-    def _steps_from(self, start: dict) -> Iterator[_Ready]:
+    def _steps_from(self, start: dict) -> Iterator[Ready]:
         cut = functools.partial(cut_batch,
                                 parts=self.sp_world_size,
                                 shifts=self._shifts,
                                 keeps_labels=self._keeps_labels)
-        rounds = Rounds(self._group, self._everyone(), cut)
+        rounds = Rounds(self._group, self._everyone, cut)
         place: dict = dict(self._epoch_start(), source=start.get("source"))
         batches = self._batches(start)
         while steps := rounds.take(batches):
             for step in steps:
-                place = dict(place, steps=place["steps"] + 1)
-                yield _Ready(step, place)
-            if (state := source.own_state(self.dl)) is not None:
-                place = dict(place, source=state, steps=0)
+                place = dict(place, steps=place["steps"] + 1, checksum=step.checksum)
+                yield Ready(step, place, step is steps[-1] and hf_loaders.gave_its_last(self.dl))
+            if hf_loaders.keeps_state(self.dl):
+                place = dict(place, source=self.dl.state_dict(), steps=0)
 
     def _batches(self, start: dict) -> Iterator:
         """A generator, so that a failure to start comes up inside a round, which tells the other ranks."""
         if (state := start.get("source")) is not None:
             if start["rank"] != dist.get_rank():
                 raise ValueError(f"The loader's state is rank {start['rank']}'s. Save and load one for each rank.")
-            if source.has_ended(state):
+            if hf_loaders.has_ended(state):
                 return
             self.dl.load_state_dict(state)
         yield from self.dl
-
-
-class ShardLoader(UlyssesSPDataLoaderAdapter):
-    """What engine.shard_loader returns: batches for engine(**batch), with every labelled token weighted the same.
-
-    It reads one accumulation window ahead, to count the window's tokens.
-    """
-
-    _keeps_labels = True
-
-    def __init__(self, dl: Any, group: Any, device: Any, *, shifts: bool, window: Any) -> None:
-        """`window()` is the number of accumulation steps, which a script may change."""
-        rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-        super().__init__(dl, rank, group, size, device)
-        self._shifts, self._window = shifts, window
-
-    def _everyone(self) -> Any:
-        return dist.get_world_group()
-
-    def _annotated(self, steps: Iterator[_Ready]) -> Iterator[_Ready]:
-        replicas = dist.get_world_size() // self.sp_world_size
-        while window := list(itertools.islice(steps, self._window())):
-            # The engine averages over the replicas and over a full window.
-            per_token = replicas * self._window() / max(sum(ready.step.all_tokens for ready in window), 1)
-            for ready in window:
-                inputs, made = ready.step.slice
-                added = {
-                    LOSS_WEIGHT: torch.tensor(per_token * ready.step.own_tokens, dtype=torch.float32),
-                    ENDS_WINDOW: torch.tensor(ready is window[-1])
-                }
-                yield ready._replace(step=ready.step._replace(slice=Slice({**inputs, **added}, made)))

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """The loss of a whole sequence, from the losses of its shards."""
 
+import math
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from deepspeed import comm as dist
 from deepspeed.utils import groups
 
 from . import parallel_state_sp
+from .layout import tag_of
 
 IGNORE_INDEX = -100
+LOSS_WEIGHT = "loss_weight"
 
 
 def sequence_parallel_loss(loss: torch.Tensor,
@@ -25,7 +28,8 @@ def sequence_parallel_loss(loss: torch.Tensor,
 
     The result is the same float32 scalar on every rank, ready for ``engine.backward``. It costs one all-reduce of
     two numbers, nothing in backward, and no host sync. A shard with no labels adds nothing, even if its ``loss`` is
-    NaN, and a sequence with no labels gives 0.
+    NaN, and a sequence with no labels gives 0. If the labels come from ``engine.shard_loader``, the gradient has that
+    batch's weight.
 
     Args:
         loss: this rank's scalar loss over its shard.
@@ -40,7 +44,19 @@ def sequence_parallel_loss(loss: torch.Tensor,
     if loss.numel() != 1:
         raise ValueError(f"The loss has shape {tuple(loss.shape)}. Pass one number: its mean over the labelled "
                          'tokens, or their sum with reduction="sum".')
-    group = _default_group() if group is None else group
+    tag = tag_of(shift_labels)
+    if group is None:
+        group = _default_group() if tag is None else tag.group
+    whole = whole_loss(loss, shift_labels, group, reduction=reduction, ignore_index=ignore_index)
+    return whole if tag is None or _is_weighted(loss) else weighted(whole, tag.inputs.get(LOSS_WEIGHT))
+
+
+def whole_loss(loss: torch.Tensor,
+               shift_labels: torch.Tensor,
+               group: Any,
+               *,
+               reduction: str = "mean",
+               ignore_index: int = IGNORE_INDEX) -> torch.Tensor:
     count = (shift_labels != ignore_index).sum().to(loss.device, torch.float32, non_blocking=loss.device.type != "cpu")
     local_sum = torch.where(count > 0, loss.reshape(()).float(), 0.0)
     if reduction == "mean":
@@ -48,6 +64,35 @@ def sequence_parallel_loss(loss: torch.Tensor,
     share = torch.stack((local_sum, count))
     total, total_count = share if group is None else SumOfShares.apply(share, group)
     return total / total_count.detach().clamp(min=1)
+
+
+def weighted(loss: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """The same value, with `weight` times the gradient."""
+    return loss if weight is None else _Weighted.apply(loss, weight)
+
+
+class _Weighted(torch.autograd.Function):
+
+    @staticmethod
+    def forward(ctx: Any, loss: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.weight = weight
+        # Without labels a mean is NaN, and the weight is 0.
+        return torch.where(weight > 0, loss, 0.0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return grad * ctx.weight, None
+
+
+def _is_weighted(loss: torch.Tensor) -> bool:
+    """Whether `loss` is made from a model's .loss, which has its weight already."""
+    nodes: list[Any] = [loss.grad_fn]
+    for node in nodes:
+        if getattr(node, "_forward_cls", None) is _Weighted:
+            return True
+        if node is not None and all(math.prod(output.shape) == 1 for output in node._input_metadata):
+            nodes += [child for child, _ in node.next_functions if child not in nodes]
+    return False
 
 
 class SumOfShares(torch.autograd.Function):

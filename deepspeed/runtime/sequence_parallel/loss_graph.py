@@ -52,17 +52,27 @@ def mark_beside(whole_loss: torch.Tensor, logits: torch.Tensor | None) -> None:
     node.metadata[_BESIDE] = _StandIn(weakref.ref(own), own.group, own._input_metadata[0].shape)
 
 
-def count_loss_once(loss: torch.Tensor, sp_group: Any, *, correct_collectives: bool = True) -> torch.Tensor:
+def count_loss_once(loss: torch.Tensor,
+                    sp_group: Any,
+                    *,
+                    correct_collectives: bool = True,
+                    needs_whole: bool = False) -> torch.Tensor:
     """The tensor to call backward on in place of `loss`. Its value is only fit for that.
 
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
         correct_collectives: False leaves a loss that uses torch's collectives as it is.
+        needs_whole: refuse a loss with no collective, which is more likely a slice's mean than a share.
     """
     if loss.grad_fn is None or (sp_group is None and not SumOfShares.ever_used):
         return loss
     sp_size = 1 if sp_group is None else dist.get_world_size(sp_group)
     head, joins = _walk([loss.grad_fn], stop=lambda node: _is_ours(node) or _sums_gradients(node, sp_group))
+    if not joins and needs_whole and sp_group is not None:
+        raise ValueError(
+            "This loss covers only this rank's slice of a batch from shard_loader. Use the model's .loss, "
+            'or deepspeed.sequence_parallel_loss(loss, batch["shift_labels"]). If it is a share that you '
+            f'have weighted yourself, set "{SEQ_PARALLEL_LOSS_CORRECTION}": false in the config.')
     if not joins:
         return loss
     behind, _ = _walk([child for node in joins for child in _children(node)], stop=lambda _: False)

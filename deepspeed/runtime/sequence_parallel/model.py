@@ -4,6 +4,7 @@
 """Makes one transformers model, called with one rank's slice, act as it does on the whole sequence."""
 
 import functools
+import logging
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -15,12 +16,14 @@ from torch.utils._pytree import tree_leaves
 
 from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.runtime.hf_internals import models
+from deepspeed.utils import log_dist_once
 
 from . import refusals
 from .attention import Route, SequenceMask
-from .inputs import ENDS_WINDOW, LABEL_KEYS, LOSS_WEIGHT, complete_inputs, is_per_token, tokens_of
+from .inputs import WINDOW_PLACE, LABEL_KEYS, complete_inputs, is_per_token, tokens_of
 from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
-from .model_loss import ModelLoss, loss_of, mean_over_ranks, weighted, with_loss, zero_without_labels
+from .loss import LOSS_WEIGHT, weighted
+from .model_loss import ModelLoss, loss_of, mean_over_ranks, with_loss, zero_without_labels
 from .patches import Patched, patch_method
 from .whole_sequence import gather_router_logits, rotary_for_whole_length
 
@@ -59,12 +62,12 @@ class SequenceParallelModel:
     def __init__(self, model: Any, settings: Settings) -> None:
         self.settings = settings
         self.path = models.path_to_backbone(model)
-        # The engine that will detach it, and whether the latest batch ends an accumulation window.
+        # The engine that will detach it, and where the latest batch lies in its accumulation window.
         self.owner: object = None
-        self.ends_window = False
+        self.window_place: torch.Tensor | None = None
         self._backbone = self.path[-1]
         self._parameters = {part: models.forward_parameters(part) for part in self.path}
-        self._routes: dict[str, Route] = {}
+        self._routes = {} if settings.group is None else Route.open_all()
         self._checked: set[str] = set()
         self._current: _Forward | None = None
         self._unsliced = False
@@ -115,13 +118,12 @@ class SequenceParallelModel:
             return self._inner_backbone(forward, inputs, self._current)
 
         tag = tag_of(inputs.get("position_ids")) or tag_of(inputs.get("input_ids"))
-        weight, ends_window = (inputs.pop(key,
-                                          tag.inputs.get(key) if tag else None) for key in (LOSS_WEIGHT, ENDS_WINDOW))
-        if torch.is_grad_enabled():
-            self.ends_window = bool(ends_window)
+        extras = {**(tag.inputs if tag else {}), **inputs}
+        inputs = {key: value for key, value in inputs.items() if key not in (LOSS_WEIGHT, WINDOW_PLACE)}
+        weight, self.window_place = extras.get(LOSS_WEIGHT), extras.get(WINDOW_PLACE)
         if self.settings.group is None:
             run = functools.partial(self._weighted, forward, weight)
-        elif self._is_slice(part, inputs, from_loader=tag is not None or weight is not None):
+        elif self._is_slice(part, inputs, from_loader=bool(tag and tag.group) or weight is not None):
             run = functools.partial(self._sliced, part, forward, tag, weight)
         else:
             return self._whole_sequence(forward, inputs)
@@ -176,7 +178,7 @@ class SequenceParallelModel:
             key for key in self._parameters[part] if part.config is not backbone.config and key not in (
                 *self._parameters[backbone], *LABEL_KEYS) and any(map(torch.is_tensor, tree_leaves(inputs.get(key))))
         ]
-        layout = complete_inputs(inputs, group, tag, media)
+        layout = complete_inputs(inputs, group, tag, media, gaps_split=hf_attention.splits_at_gaps(backbone, inputs))
         left_padded = not bool((layout.valid_BS[:, :-1] >= layout.valid_BS[:, 1:]).all())
         if not own_positions and models.numbers_tokens_itself(backbone, padded=left_padded):
             raise ValueError(f"{type(part).__name__} numbers its tokens in a way of its own, which it cannot do on a "
@@ -243,9 +245,13 @@ class SequenceParallelModel:
     def _finish(self, current: _Forward, output: Any, forward: Callable) -> Any:
         name = type(current.entry).__name__
         result: Any = output if isinstance(output, Mapping) else {}
-        if self.settings.loader_only and getattr(result.get("logits"), "ndim", None) == 2:
-            raise ValueError(f"{name} gives one result for a whole sequence, and would take it from each slice. "
-                             "Train it without sequence parallelism.")
+        if getattr(result.get("logits"), "ndim", None) == 2:
+            problem = (f"{name} gives one result for a whole sequence, and takes it from each slice. Train it without "
+                       "sequence parallelism.")
+            if self.settings.loader_only:
+                raise ValueError(problem)
+            # An older script may read only the result of the rank that has the last token.
+            log_dist_once(problem, ranks=[0], level=logging.WARNING)
         if current.own_router_logits is not None and result.get("router_logits") is not None:
             result["router_logits"] = current.own_router_logits
         if torch.is_tensor(result.get("aux_loss")):

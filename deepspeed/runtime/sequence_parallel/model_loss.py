@@ -15,7 +15,7 @@ from deepspeed.runtime.hf_internals import models
 from deepspeed.utils import log_dist_once
 
 from .inputs import shift_across_slices
-from .loss import IGNORE_INDEX, SumOfShares, sequence_parallel_loss
+from .loss import IGNORE_INDEX, SumOfShares, weighted, whole_loss
 from .loss_graph import mark_beside
 
 
@@ -69,7 +69,7 @@ class ModelLoss:
         if self._summed:
             loss = mean_over_ranks(loss_of(output), self._group)
         else:
-            loss = sequence_parallel_loss(loss_of(output), self._counted, self._group)
+            loss = whole_loss(loss_of(output), self._counted, self._group)
         mark_beside(loss, output.get("logits") if isinstance(output, Mapping) else None)
         return with_loss(output, weighted(loss, None if self._summed else self._weight))
 
@@ -87,15 +87,6 @@ def with_loss(output: Any, loss: torch.Tensor) -> Any:
 
 def mean_over_ranks(loss: torch.Tensor, group: Any) -> torch.Tensor:
     return SumOfShares.apply(loss.float(), group) / dist.get_world_size(group)
-
-
-def weighted(loss: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
-    """The same value, with `weight` times the gradient."""
-    if weight is None:
-        return loss
-    # Without labels a mean is NaN, and the weight is 0.
-    loss = torch.where(weight > 0, loss, 0.0)
-    return loss.detach() + (loss - loss.detach()) * weight
 
 
 def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:

@@ -26,7 +26,7 @@ class Registration:
     """What register_with_transformers was last told. A name is not a model yet, so this waits for an engine."""
     settings: Settings
     config: Any
-    route: Route
+    routes: dict[str, Route]
     claimed: bool = False
 
     def claim_layer(self, module: nn.Module, kwargs: dict) -> SliceTag | None:
@@ -53,11 +53,11 @@ def latest() -> Registration | None:
     return _latest if _latest and _latest.settings.group is parallel_state_sp._SEQUENCE_PARALLEL_GROUP else None
 
 
-def register(model: Any, config: Any, implementation: str, **options: bool) -> None:
+def register(model: Any, config: Any, **options: bool) -> None:
     """`model` is a module, or whatever else named `config`."""
     global _latest
     registration = Registration(Settings(parallel_state_sp.get_sequence_parallel_group(), **options), config,
-                                Route.open(implementation))
+                                Route.open_all())
     register_all_to_all_group(registration.settings.group)
     attached = attach_to(model, registration.settings, config) if isinstance(model, nn.Module) else []
     _latest, registration.claimed = registration, bool(attached)

@@ -4,8 +4,10 @@
 """One round of loading: each rank reads a batch, and gets its slice of every batch that its group has read."""
 
 import io
+import itertools
 import logging
-from collections import defaultdict
+import zlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,6 +25,8 @@ class Step(NamedTuple):
     slice: Slice
     own_tokens: int
     all_tokens: int
+    # Of the tokens that all ranks read in its round.
+    checksum: int
 
 
 class _Report(NamedTuple):
@@ -31,7 +35,8 @@ class _Report(NamedTuple):
     error: str | None = None
     # The bytes for each rank of the group. None once this rank's loader has ended.
     sizes: list[int] | None = None
-    tokens: int = 0
+    # None for a batch that has no labels at all.
+    tokens: int | None = None
     checksum: int = 0
 
 
@@ -46,27 +51,28 @@ class Rounds:
     def __init__(self, group: Any, everyone: Any, cut: Callable[[Any], CutBatch]) -> None:
         self._group, self._everyone, self._cut = group, everyone, cut
         self._rank = 0 if group is None else dist.get_rank(group)
-        self._leader = dist.get_rank() if group is None else dist.get_global_rank(group, 0)
+        self._leader = _leader_of(group)
         self._latest: Slice | None = None
         self._compared = False
 
     def take(self, source: Iterator) -> list[Step]:
         """The next steps, as many on every rank. None are left once all loaders have ended."""
         report, parts, failure = self._read(source)
-        reports: list[Any] = [report]
-        if self._everyone is not None:
-            reports = [None] * dist.get_world_size(self._everyone)
-            dist.all_gather_object(reports, report, group=self._everyone)
+        reports = _gather(report, self._everyone)
         if failure is not None:
             raise failure
         if errors := [f"rank {other.rank}: {other.error}" for other in reports if other.error]:
             raise ValueError(f"Another rank could not load its batch. {'; '.join(errors)}")
+        if len({other.tokens is None for other in reports if other.sizes}) > 1:
+            without = [other.rank for other in reports if other.sizes and other.tokens is None]
+            raise ValueError(f"The batches of the ranks {without} have no labels, but those of the others have. Give "
+                             "every batch labels, with -100 for the tokens that do not count.")
         self._warn_about_identical_data(reports)
 
         batches = defaultdict(list)
         for other in reports:
             if other.sizes is not None:
-                batches[other.leader].append(other.tokens)
+                batches[other.leader].append(other.tokens or 0)
         own = batches[self._leader]
         slices = self._exchange(parts, [other for other in reports if other.leader == self._leader]) if own else []
         self._latest = slices[-1] if slices else self._latest
@@ -78,8 +84,10 @@ class Rounds:
                 ranks=[0],
                 level=logging.WARNING)
         slices += [self._filler() for _ in range(count - len(own))]
+        checksum = zlib.crc32(repr([other.checksum for other in reports]).encode())
         return [
-            Step(slices[step], sum(own[step:step + 1]), sum(sum(tokens[step:step + 1]) for tokens in batches.values()))
+            Step(slices[step], sum(own[step:step + 1]), sum(sum(tokens[step:step + 1])
+                                                            for tokens in batches.values()), checksum)
             for step in range(count)
         ]
 
@@ -100,7 +108,7 @@ class Rounds:
             return parts
         device = get_accelerator().current_device_name()
         incoming = [report.sizes[self._rank] if report.sizes else 0 for report in reports]
-        sent = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8)
+        sent = torch.cat(parts) if parts else torch.empty(0, dtype=torch.uint8, device=device)
         received = torch.empty(sum(incoming), dtype=torch.uint8, device=device)
         dist.all_to_all_single(received,
                                sent.to(device),
@@ -128,6 +136,33 @@ class Rounds:
                 "rank its own samples, as with a DistributedSampler over all ranks.",
                 ranks=[0],
                 level=logging.WARNING)
+
+
+def count_uneven_steps(loader: Any, group: Any, everyone: Any) -> int | None:
+    """The steps in an epoch, if all loaders know their lengths and these differ. A collective."""
+    try:
+        length = len(loader)
+    except (TypeError, NotImplementedError):
+        length = None
+    lengths = _gather((_leader_of(group), length), everyone)
+    distinct = {length for _, length in lengths}
+    if None in distinct or len(distinct) == 1:
+        return None
+    # Until the next loader ends, each round has as many steps as the busiest group has batches.
+    return sum((end - begin) * max(Counter(leader for leader, length in lengths if length >= end).values())
+               for begin, end in itertools.pairwise(sorted({0, *distinct})))
+
+
+def _leader_of(group: Any) -> int:
+    return dist.get_rank() if group is None else dist.get_global_rank(group, 0)
+
+
+def _gather(value: Any, group: Any) -> list:
+    if group is None:
+        return [value]
+    values = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group=group)
+    return values
 
 
 def _to_bytes(part: Slice) -> torch.Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals import loaders as hf_loaders
 
 _LINKS = ("sampler", "batch_sampler", "data_sampler", "dataset")
 
@@ -22,36 +22,24 @@ def set_epoch(loader: Any, epoch: int) -> None:
 
 def epoch_of(loader: Any) -> int | None:
     """The epoch that its sampler shuffles by, however that was set."""
-    # accelerate's loaders keep it as iteration, and pass it on when they start.
-    epochs = [getattr(loader, "iteration", None)] + [getattr(part, "epoch", None) for part in _parts(loader)]
+    epochs = [hf_loaders.epoch_of(loader)] + [getattr(part, "epoch", None) for part in _parts(loader)]
     return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
 
 def random_state(loader: Any) -> dict:
     """What a sampler may draw its order from when an epoch starts."""
-    return dict(rank=dist.get_rank(), torch=torch.get_rng_state(), own=[g.get_state() for g in _generators(loader)])
+    return dict(torch=torch.get_rng_state(), own=[g.get_state() for g in _generators(loader)])
 
 
 @contextmanager
 def replaying(loader: Any, state: dict | None) -> Iterator[None]:
     """Shuffle as when `state` was taken, without disturbing torch's own generator."""
     with torch.random.fork_rng(devices=[], enabled=state is not None):
-        if state is not None and state["rank"] == dist.get_rank():
+        if state is not None:
             torch.set_rng_state(state["torch"].cpu())
             for generator, saved in zip(_generators(loader), state["own"], strict=True):
                 generator.set_state(saved.cpu())
         yield
-
-
-def own_state(loader: Any) -> Any:
-    """The state of a loader that keeps one, as torchdata's does. Otherwise None."""
-    # accelerate's loaders have the method even if the loader inside them has not.
-    return loader.state_dict() if hasattr(getattr(loader, "base_dataloader", loader), "state_dict") else None
-
-
-def has_ended(state: Any) -> bool:
-    """A loader that is given such a state starts its next epoch."""
-    return isinstance(state, dict) and bool(state.get("_iterator_finished"))
 
 
 def _parts(loader: Any) -> list:

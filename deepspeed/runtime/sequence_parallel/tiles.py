@@ -48,6 +48,7 @@ class TiledAttention:
         if all(torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in (start_BS, stop_BS, valid_BS)):
             rows = rows[:1]
         self._plans = [list(_recut_masked(_plan(*row, needs_mask), *row[:2])) for row in rows]
+        self.has_masks = any(tile.kind in (Kind.BAND, Kind.MASKED) for plan in self._plans for tile in plan)
         self._bands: dict[tuple, torch.Tensor] = {}
         if any(tile.kind is Kind.MASKED for plan in self._plans for tile in plan):
             self._rule = [tensor.to(device, non_blocking=True) for tensor in (start_BS, stop_BS, valid_BS)]

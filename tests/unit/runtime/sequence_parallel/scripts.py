@@ -16,8 +16,9 @@ from unit.oracle import VOCABULARY, device, engine_config, sgd_engine
 
 
 def register(model, sp_size=None, rows=1, **options):
-    return UlyssesSPAttentionHF.register_with_transformers(model, model.config._attn_implementation, sp_size
-                                                           or dist.get_world_size(), rows, **options)
+    attention = "sdpa" if isinstance(model, str) else model.config._attn_implementation
+    return UlyssesSPAttentionHF.register_with_transformers(model, attention, sp_size or dist.get_world_size(), rows,
+                                                           **options)
 
 
 def ulysses_engine(model, config, sp_size=None, lr=1.0, **options):

@@ -114,12 +114,13 @@ class TestModels(DistributedTest):
         kind, others = MODELS[model]
         check(lambda: tiny_model(kind, **others, **sizes, use_cache=True), batch, oracle=one_by_one)
 
-    @pytest.mark.parametrize("masked", [False, True])
+    @pytest.mark.parametrize("masked, use_cache", [(False, False), (True, False), (False, True)])
     @pytest.mark.parametrize("length", [23, 24])
-    def test_a_gap_in_the_positions_is_a_border_only_without_a_mask(self, masked, length):
+    def test_a_gap_in_the_positions_is_a_border_only_without_mask_and_cache(self, masked, use_cache, length):
         batch = random_batch(0, length=length)
         batch["position_ids"][:, 7:] += 20
-        check(tiny_model, dict(batch, attention_mask=torch.ones_like(batch["input_ids"])) if masked else batch)
+        check(lambda: tiny_model(use_cache=use_cache),
+              dict(batch, attention_mask=torch.ones_like(batch["input_ids"])) if masked else batch)
 
     def test_a_router_loss_with_a_slice_that_has_no_labels(self):
         check(lambda: build("router loss"), random_batch(0, prompt=15), scripts.through_the_adapter)
@@ -153,7 +154,12 @@ class TestModels(DistributedTest):
                                  num_labels=96)
             return transformers.AutoModelForTokenClassification.from_config(config, attn_implementation="sdpa")
 
+        def without_the_loaders_mask(engine, batch):
+            (mine, ) = engine.shard_loader(scripts.on_rank_0(batch))
+            return engine(mine["input_ids"], labels=mine["labels"]).loss
+
         check(encoder, padded_batch(0, "x" * 23, "x" * 9 + "." * 14))
+        check(encoder, random_batch(0, length=23), without_the_loaders_mask)
 
     @pytest.mark.parametrize("reentrant", [False, True])
     @pytest.mark.parametrize("model", ["window on some layers", "no key head count"])
@@ -168,6 +174,14 @@ class TestModels(DistributedTest):
                               lambda engine, batches: sum(scripts.through_the_block(engine, b) for b in batches))
         assert_same_step(got, want)
         assert gather.call_count == 2
+
+    def test_another_default_device(self):
+        batch = BATCHES["padded"]()
+        engine = scripts.block_engine(build("window"), stage=0)
+        (mine, ) = engine.shard_loader(scripts.on_rank_0(batch))
+        with torch.device("meta"):
+            loss = engine(**mine).loss
+        torch.testing.assert_close(loss, build("window").to(device())(**batch).loss)
 
     def test_autocast(self):
         batch = BATCHES["padded"]()

@@ -30,11 +30,11 @@ def sample(number):
     return batch
 
 
-def train(engine, loader):
+def train(engine, loader, loss_of=lambda engine, batch: engine(**batch).loss):
     """Each optimizer step of the loop that the manual shows."""
     steps, losses, before = [], [], whole_weights(engine.module)
     for batch in loader:
-        loss = engine(**batch).loss
+        loss = loss_of(engine, batch)
         engine.backward(loss)
         engine.step()
         losses.append(loss.item())
@@ -44,6 +44,19 @@ def train(engine, loader):
             losses, before = [], after
     assert not losses
     return steps
+
+
+def slices_mean(engine, batch):
+    logits = engine(**{**batch, "labels": None}).logits
+    return nn.functional.cross_entropy(logits.flatten(0, 1), batch["shift_labels"].flatten())
+
+
+def own_loss(engine, batch):
+    return deepspeed.sequence_parallel_loss(slices_mean(engine, batch), batch["shift_labels"].flatten())
+
+
+def aggregated_again(engine, batch):
+    return deepspeed.sequence_parallel_loss(engine(**batch).loss * 1, batch["shift_labels"])
 
 
 def assert_trains_on(windows, steps):
@@ -96,6 +109,29 @@ class TestEveryTokenWeighsTheSame(DistributedTest):
         plain = tiny_model().to(engine.device)
         assert steps[0].losses == pytest.approx([plain(**batch).loss.item() for batch in samples[:3]], rel=1e-5)
 
+    @pytest.mark.parametrize("size", [1, 2])
+    @pytest.mark.parametrize("loss_of", [own_loss, aggregated_again])
+    def test_a_loss_of_the_scripts_own(self, size, loss_of):
+        samples = [sample(number) for number in range(4)]
+        engine = make_engine(size, 5)
+        assert_trains_on([samples], train(engine, engine.shard_loader(samples[dist.get_rank()::2]), loss_of))
+
+    def test_all_forwards_of_a_short_window_first(self):
+        samples = [sample(number) for number in range(2)]
+        engine = make_engine(2, 3, stage=2)
+        losses = [engine(**batch).loss for batch in engine.shard_loader(samples[dist.get_rank()::2])]
+        assert_trains_on([samples], train(engine, losses, lambda _, loss: loss))
+
+    @pytest.mark.parametrize("leaves_early", [False, True])
+    def test_a_window_that_was_left_gets_a_warning(self, leaves_early):
+        engine = make_engine(2, 3)
+        loader = engine.shard_loader([sample(number) for number in range(dist.get_rank(), 4, 2)])
+        with logged_warnings() as warnings:
+            for batch in [*itertools.islice(loader, 1 if leaves_early else 4), *loader]:
+                engine.backward(engine(**batch).loss)
+                engine.step()
+        assert sum("out of step" in text for text in warnings) == (leaves_early and dist.get_rank() == 0)
+
     def test_a_batch_without_labels_in_the_window(self):
         samples = [sample(0), dict(sample(1), labels=torch.full_like(sample(1)["labels"], -100))]
         engine = make_engine(2, 2)
@@ -112,6 +148,7 @@ class TestEveryTokenWeighsTheSame(DistributedTest):
         engine = make_engine(2, 4, training_data=torch.utils.data.Subset(dataset, range(4)))
         assert_trains_on([samples], train(engine, engine.training_dataloader))
         assert len(list(engine.shard_loader(engine.training_dataloader))) == len(engine.training_dataloader) == 4
+        assert isinstance(engine.training_dataloader.data_sampler, torch.utils.data.DistributedSampler)
 
     def test_a_resume_in_the_middle_of_an_epoch(self, tmp_path):
         samples = [sample(number) for number in range(8)]
@@ -139,6 +176,16 @@ class TestRefused(DistributedTest):
         engine.train(training)
         with pytest.raises(ValueError, match="must come from engine.shard_loader"):
             engine.backward(engine(**sample(dist.get_rank())).loss)
+
+    def test_the_mean_of_a_slice(self):
+        engine = make_engine(2, 1, stage=0)
+        with pytest.raises(ValueError, match="covers only this rank's slice.*sequence_parallel_loss"):
+            train(engine, engine.shard_loader([sample(dist.get_rank())]), slices_mean)
+
+    def test_batches_that_are_sliced_already(self):
+        engine = make_engine(2, 1, stage=0)
+        with pytest.raises(ValueError, match="sliced already"):
+            list(engine.shard_loader(list(engine.shard_loader([sample(dist.get_rank())]))))
 
     def test_a_model_that_is_not_from_transformers(self):
         with pytest.raises(DeepSpeedConfigError, match="needs a transformers language model, and Linear holds none"):

@@ -151,6 +151,22 @@ class TestStandIns(DistributedTest):
         check(SINKS, data, "with_sinks")
 
 
+class TestUnmasked(DistributedTest):
+
+    def test_a_function_with_no_mask_gets_the_whole_positions(self):
+
+        def attention(module, query, key, value, mask, position_ids, **_):
+            documents, index = (position_ids[0] == 0).cumsum(0), torch.arange(query.shape[2], device=query.device)
+            seen = (documents[:, None] == documents) & (index[:, None] >= index)
+            return dense_attention(query, key, value, seen).transpose(1, 2), None
+
+        transformers.AttentionInterface.register("my_flash", attention)
+        batches = [packed_batch(0, [5, 12, 7])]
+        want, model = plain_step(tiny_model(), batches), tiny_model()
+        model.config._attn_implementation = "my_flash"
+        assert_same_step(engine_step(scripts.block_engine(model), batches, scripts.through_the_block), want)
+
+
 class TestRefused(DistributedTest):
 
     def test_sinks_under_sdpa(self):

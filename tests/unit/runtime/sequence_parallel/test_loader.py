@@ -17,6 +17,7 @@ from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
 from deepspeed.runtime.sequence_parallel.engine_support import ensure_groups
 from deepspeed.runtime.sequence_parallel.layout import gather_sequence
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
 from unit.common import DistributedTest
 from unit.oracle import assert_same_step, engine_config, engine_step, plain_step, tiny_model, token_mean
 from unit.util import logged_warnings
@@ -113,7 +114,7 @@ class TestBatches(DistributedTest):
             batch = dict(input_ids=torch.randint(9, (rows, length)),
                          labels=torch.randint(9, (rows, length)),
                          features=torch.randn(rows, length, 3).bfloat16(),
-                         flags=torch.rand(rows, length) > 0.5,
+                         image_mask=torch.rand(rows, length) > 0.5,
                          reward=torch.randn(rows),
                          table=torch.randn(rows, 5),
                          count=torch.tensor(rank),
@@ -129,7 +130,7 @@ class TestBatches(DistributedTest):
                 assert torch.equal(got[key].cpu(), want[key])
             for key in ("input_ids", "features"):
                 assert torch.equal(whole(got[key])[:, :length], want[key])
-            assert torch.equal(whole(got["flags"].long())[:, :length].bool(), want["flags"])
+            assert torch.equal(whole(got["image_mask"].long())[:, :length].bool(), want["image_mask"])
             assert whole(
                 got["shift_labels"]).tolist() == [row[1:] + [-100] * (2 - rank) for row in want["labels"].tolist()]
             assert whole(got["position_ids"]).tolist() == [[[0, 1, 2, 3, 4, 5, 6, 6], [0, 1, 2, 3]][rank]] * rows
@@ -171,6 +172,7 @@ class TestBatches(DistributedTest):
     @pytest.mark.parametrize("bad, message", [
         (dict(labels=torch.ones(1, 4)), "dict with input_ids.*keys .'labels'"),
         (torch.ones(1, 4), "the type Tensor"),
+        (dict(input_ids=torch.ones(1, 4)), r"ranks \[1\] have no labels"),
         (dict(input_ids=[[1, 2]]), "is a list. Give the loader a collate_fn"),
         (dict(numbered(1), labels=torch.ones(
             1, 3)), r"labels must have one value for each of the 1 x 4 tokens.*\(1, 3\)"),
@@ -201,6 +203,7 @@ class TestEpochs(DistributedTest):
         batches = iter(loader)
         assert numbers(list(itertools.islice(batches, 5))) + numbers(list(batches)) == list(range(12))
         assert numbers(list(loader)) == list(range(12))
+        assert numbers([next(loader) for _ in range(12)]) == list(range(12))
         with pytest.raises(StopIteration):
             next(loader)
         assert numbers([next(loader)]) == [0]
@@ -219,8 +222,36 @@ class TestEpochs(DistributedTest):
                                               ((1, 1, 0, 0), ([0, 10], [None, None]))])
     def test_different_numbers_of_batches(self, counts, want):
         rank = dist.get_rank()
-        got = numbers(list(adapter([numbered(10 * rank + n) for n in range(counts[rank])])))
-        assert got == want[rank // 2]
+        loader = adapter([numbered(10 * rank + n) for n in range(counts[rank])])
+        assert numbers(list(loader)) == want[rank // 2] and len(loader) == len(want[0])
+
+    @pytest.mark.world_size(4)
+    def test_one_group_on_its_own(self):
+        group, rank = ensure_groups(2).get_sequence_parallel_group(), dist.get_rank()
+        if rank < 2:
+            loader = UlyssesSPDataLoaderAdapter([numbered(rank)],
+                                                rank,
+                                                group,
+                                                2,
+                                                scripts.device(),
+                                                with_other_replicas=False)
+            assert numbers(list(loader)) == [0, 1]
+
+    def test_a_resume_in_another_order_is_refused(self):
+        loader, shuffled = adapter(SOURCES["list"]()), adapter(SOURCES["list"]()[::1 if dist.get_rank() else -1])
+        next(loader)
+        shuffled.load_state_dict(loader.state_dict())
+        with pytest.raises(ValueError, match="do not give the batches that they gave before"):
+            next(shuffled)
+
+    def test_one_state_serves_ranks_that_shuffle_alike(self):
+        loader, resumed = (adapter(SOURCES["own generator"]()) for _ in range(2))
+        list(loader)
+        next(loader)
+        state = [loader.state_dict()]
+        dist.broadcast_object_list(state, src=0)
+        resumed.load_state_dict(state[0])
+        assert numbers(list(resumed)) == numbers(list(loader.iter))
 
     @pytest.mark.parametrize("skipped", [3, 4])
     @pytest.mark.parametrize("source", SOURCES)

@@ -19,8 +19,10 @@ from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, padded_batch, plain_step,
                          random_batch, saved, sgd_engine, tiny_config, tiny_model)
+from unit.util import logged_warnings
 
 from . import scripts
+from .test_kernels import stand_ins
 
 
 def start(model, interface):
@@ -123,10 +125,19 @@ class TestOtherModels(DistributedTest):
         batch, reference = padded_batch(0, "...." + "x" * 20), tiny_model("mistral", sliding_window=5).to(device())
         want = reference(**batch).logits
         engine, _ = start(tiny_model(), interface)
-        if interface == "block":
-            scripts.through_the_block(engine, batch)
         (mine, ) = scripts.adapter(scripts.on_rank_0(batch))
         torch.testing.assert_close(reference(**mine).logits, scripts.my_slice(want))
+        reference.config._attn_implementation = "flash_attention_2"
+        with stand_ins():
+            got = reference(**mine).logits
+        torch.testing.assert_close(got, scripts.my_slice(want), atol=1e-4, rtol=1e-4)
+
+    def test_a_reference_model_that_is_sliced_for_by_hand_gets_a_warning(self, interface):
+        engine, _ = start(tiny_model(), interface)
+        reference = tiny_model().to(device())
+        with logged_warnings() as warnings:
+            scripts.all_hand_sliced(reference, random_batch(0))
+        assert sum("not sequence-parallel" in text for text in warnings) == dist.get_rank()
 
     @pytest.mark.parametrize("kind", ["llava", "gemma3"])
     def test_a_vision_tower_and_an_image_across_the_border(self, interface, kind):

@@ -154,6 +154,19 @@ class TestExact(DistributedTest):
 
         assert_same_step(engine_step(scripts.ulysses_engine(tiny_model(), engine_config(0)), batches, script), want)
 
+    @pytest.mark.parametrize("additive", [False, True])
+    def test_a_causal_mask_of_pairs_of_tokens(self, additive):
+        batches = [padded_batch(0, "...." + "x" * 20)]
+        batches[0]["labels"][:, :5] = -100
+        want = plain_step(tiny_model(), batches)
+
+        def script(engine, batch):
+            mine = {key: my_slice(tensor) for key, tensor in batch.items()}
+            seen = mine["attention_mask"].bool()[:, None, None].expand(-1, 1, 12, -1).tril()
+            return engine(**{**mine, "attention_mask": torch.where(seen, 0.0, -1e9) if additive else seen}).loss
+
+        assert_same_step(engine_step(scripts.ulysses_engine(tiny_model(), engine_config(0)), batches, script), want)
+
     def test_compiled(self):
         batches = [packed_batch(0, [5, 12, 7])]
         want = plain_step(tiny_model(), batches)
@@ -198,3 +211,8 @@ class TestRefused(DistributedTest):
         engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
         with pytest.raises(ValueError, match="attention_mask of another shape.*not with a 4-D mask"):
             engine(my_slice(random_batch(0)["input_ids"]), attention_mask=torch.ones(1, 1, 12, 12, device=device()))
+
+    def test_the_borders_of_a_slice(self):
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
+        with pytest.raises(ValueError, match="cu_seq_lens_q must.*whole sequence, not of a slice"):
+            engine(my_slice(random_batch(0)["input_ids"]), cu_seq_lens_q=torch.tensor([0, 12]))

@@ -9,14 +9,15 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate import ParallelismConfig
+from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from deepspeed import comm as dist
-from deepspeed import zero
+from deepspeed import sequence_parallel_loss, zero
 from unit.common import DistributedTest
-from unit.oracle import Step, assert_same_update, device, plain_step, random_batch, saved, tiny_model, whole_weights
+from unit.oracle import (Step, assert_same_update, device, engine_config, plain_step, random_batch, saved, tiny_model,
+                         token_mean, whole_weights)
 from unit.util import let_accelerate_see_the_ranks
 
 LR = 0.1
@@ -146,3 +147,32 @@ class TestTrainer(DistributedTest):
         resumed.train(resume_from_checkpoint=os.fspath(tmp_path / "run" / f"checkpoint-{step}"))
         assert resumed.state.global_step == 12
         torch.testing.assert_close(whole_weights(resumed.model), want, rtol=0, atol=0)
+
+
+class TestAccelerate(DistributedTest):
+
+    @pytest.mark.parametrize("block", [False, True])
+    def test_accumulate_ends_its_windows_where_the_loader_does(self, block):
+        let_accelerate_see_the_ranks()
+        dataset, model = samples(12), tiny_model()
+        plain, before = tiny_model(), whole_weights(model)
+        for window in (pairs(dataset[:8]), pairs(dataset[8:])):
+            batches = [on_device(collate(rows)) for rows in window]
+            # accelerate takes a short window for a full one.
+            plain_step(plain, [batches], token_mean, lr=LR) if block else plain_step(
+                plain, batches, lr=LR * len(batches) / 4)
+        config = engine_config(gradient_accumulation_steps=4, train_micro_batch_size_per_gpu=2)
+        handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+        if block:
+            config.update(sequence_parallel=dict(size=2), train_batch_size=8)
+        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config),
+                                  parallelism_config=None if block else ParallelismConfig(
+                                      sp_backend="deepspeed", sp_size=2, sp_handler=handler))
+        engine, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=LR),
+                                                torch.utils.data.DataLoader(dataset, batch_size=2, collate_fn=collate))
+        for batch in engine.shard_loader(loader) if block else loader:
+            with accelerator.accumulate(engine):
+                loss = engine(**{"labels": batch["shift_labels"], **batch}).loss
+                accelerator.backward(loss if block else sequence_parallel_loss(loss, batch["shift_labels"]))
+        assert engine.global_steps == 2
+        assert_same_update(moved(before, model), moved(before, plain))
