@@ -110,7 +110,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
 
     def state_dict(self) -> dict:
         """This rank's place after the batch that was yielded last."""
-        return dict(self._place or self._epoch_start(), size=self.sp_world_size, rank=dist.get_rank())
+        return dict(self._place or self._epoch_start(), size=self.sp_world_size)
 
     def load_state_dict(self, state: dict) -> None:
         if state["size"] != self.sp_world_size and state["steps"]:
@@ -187,8 +187,6 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
     def _batches(self, start: dict) -> Iterator:
         """A generator, so that a failure to start comes up inside a round, which tells the other ranks."""
         if (state := start.get("source")) is not None:
-            if start["rank"] != dist.get_rank():
-                raise ValueError(f"The loader's state is rank {start['rank']}'s. Save and load one for each rank.")
             if hf_loaders.has_ended(state):
                 return
             self.dl.load_state_dict(state)

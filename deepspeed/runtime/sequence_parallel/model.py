@@ -33,7 +33,8 @@ _BYPASS = ('With "sequence_parallel" in the config, a training batch must come f
 
 @dataclass(frozen=True)
 class Settings:
-    """
+    """How one model is sequence-parallel.
+
     Args:
         group: None for a sequence-parallel size of 1, which only weights the loss.
         loader_only: only a loader's batches are slices. Otherwise any input is one.
@@ -78,8 +79,12 @@ class SequenceParallelModel:
             self._undo += [patch_method(rotary, "forward", self._rotary) for rotary in rotaries]
         if hasattr(type(model), "generate"):
             self._undo.append(patch_method(model, "generate", self._call_unsliced))
-        if models.predicts_next_token(model):
-            original = model.loss_function
+        self._wrap_loss_function()
+
+    def _wrap_loss_function(self) -> None:
+        """Again before each forward, since a script may set its own at any time."""
+        model = self.path[0]
+        if models.predicts_next_token(model) and not isinstance(original := model.loss_function, Patched):
             self._undo.append(models.swap_loss_function(model, Patched(lambda: original, self._loss_function)))
 
     @classmethod
@@ -112,6 +117,9 @@ class SequenceParallelModel:
         names = self._parameters[part]
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         if len(args) > len(names) or tokens_of(inputs) is None:
+            # A subclass with arguments of its own leaves the work to its backbone, which cannot shift labels.
+            if part is not self._backbone and (inputs.get("labels") is None or inputs.get("shift_labels") is not None):
+                return forward(*args, **kwargs)
             raise ValueError(f"Call a sequence-parallel {type(part).__name__} with input_ids or inputs_embeds, and "
                              "pass its other arguments by name.")
         if self._current is not None:
@@ -173,6 +181,7 @@ class SequenceParallelModel:
     @torch.compiler.disable
     def _begin(self, part: Any, inputs: dict, tag: SliceTag | None, weight: Any) -> _Forward:
         group, backbone = self.settings.group, self._backbone
+        self._wrap_loss_function()
         own_positions = inputs.get("position_ids") is not None and not (tag and "position_ids" in tag.made)
         media = [
             key for key in self._parameters[part] if part.config is not backbone.config and key not in (

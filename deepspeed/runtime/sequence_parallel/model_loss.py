@@ -57,13 +57,16 @@ class ModelLoss:
             self._pending = False
             self._summed &= kwargs.get("num_items_in_batch") is not None
 
+    def trust_own_function(self) -> None:
+        """A script that shifts its own labels has written its loss_function for them, whatever its signature."""
+        self._pending &= self._whole
+
     def finish(self, output: Any, forward: Callable, name: str) -> Any:
         if self._pending and not models.may_read_shift_labels(
                 forward, written_for_shards=self._given_shifted and not self._whole):
-            raise RuntimeError(f"{name} did not compute its loss with a loss_function that takes shift_labels and was "
-                               "set before sequence parallelism, so its labels cannot be shifted across slices. Call "
-                               "it without labels, compute the loss from its logits, and pass that to "
-                               "deepspeed.sequence_parallel_loss.")
+            raise RuntimeError(f"{name} did not compute its loss with a loss_function that takes shift_labels, so its "
+                               "labels cannot be shifted across slices. Call it without labels, compute the loss from "
+                               "its logits, and pass that to deepspeed.sequence_parallel_loss.")
         if not self._whole:
             return output
         if self._summed:
@@ -92,6 +95,8 @@ def mean_over_ranks(loss: torch.Tensor, group: Any) -> torch.Tensor:
 def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:
     """Call a model's loss_function, and give 0 for a slice with no labels where a mean gives NaN."""
     if "shift_labels" not in inspect.signature(loss_function).parameters:
+        if current is not None and kwargs.get("shift_labels") is not None:
+            current.trust_own_function()
         return loss_function(*args, **kwargs)
     labels = args[1] if len(args) > 1 else kwargs.get("labels")
     if current is not None:

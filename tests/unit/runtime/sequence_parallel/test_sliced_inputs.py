@@ -69,6 +69,12 @@ class OwnLoss(transformers.Qwen2ForCausalLM):
         return {"loss": nn.functional.cross_entropy(logits[0, :-1], labels[0, 1:])}
 
 
+class OwnArguments(transformers.Qwen2ForCausalLM):
+
+    def forward(self, tokens, targets):
+        return nn.functional.cross_entropy(self.lm_head(self.model(tokens).last_hidden_state)[0], targets[0])
+
+
 def lora_model():
     return peft.get_peft_model(tiny_model(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False))
 
@@ -132,7 +138,27 @@ class TestExact(DistributedTest):
                 engine, batch)
         torch.testing.assert_close(got, want)
 
-    def test_a_wrapper_that_calls_the_backbone(self):
+    @pytest.mark.parametrize("script", [scripts.public_function, scripts.hand_sliced])
+    def test_a_loss_function_that_is_set_later(self, script):
+
+        def for_shards(logits, **kwargs):
+            return nn.functional.cross_entropy(logits[0], kwargs["shift_labels"][0])
+
+        def naming_them(logits, shift_labels, **_):
+            return for_shards(logits, shift_labels=shift_labels)
+
+        batches = [random_batch(0, prompt=4)]
+        want = plain_step(tiny_model(), batches)
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
+        engine.module.loss_function = naming_them if script is scripts.hand_sliced else for_shards
+        assert_same_step(engine_step(engine, batches, script), want)
+
+    @pytest.mark.parametrize("subclass", [False, True])
+    def test_a_module_that_calls_the_backbone(self, subclass):
+
+        def build():
+            torch.manual_seed(0)
+            return OwnArguments._from_config(tiny_config()) if subclass else CallsBackbone()
 
         def loss_of(engine, batch):
             shard = scripts.shard(batch)
@@ -140,9 +166,8 @@ class TestExact(DistributedTest):
                                                     shard["shift_labels"])
 
         batches = [random_batch(0)]
-        want = plain_step(CallsBackbone(), batches, lambda model, b: model(b["input_ids"][:, :-1], b["labels"][:, 1:]))
-        assert_same_step(engine_step(scripts.ulysses_engine(CallsBackbone(), engine_config(3)), batches, loss_of),
-                         want)
+        want = plain_step(build(), batches, lambda model, b: model(b["input_ids"][:, :-1], b["labels"][:, 1:]))
+        assert_same_step(engine_step(scripts.ulysses_engine(build(), engine_config(3)), batches, loss_of), want)
 
     def test_the_whole_mask_beside_a_slice(self):
         batches = [padded_batch(0, "...." + "x" * 20)]

@@ -128,6 +128,19 @@ class TestTrainer(DistributedTest):
         losses = [plain(**on_device(collate(rows))).loss.item() for rows in pairs(dataset)]
         assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 4, rel=1e-4)
 
+    def test_a_loss_of_the_scripts_own(self, tmp_path):
+
+        def compute_loss(model, inputs, **_):
+            labels = inputs["shift_labels"]
+            loss = torch.nn.functional.cross_entropy(model(**inputs).logits.flatten(0, 1), labels.flatten())
+            return sequence_parallel_loss(loss, labels)
+
+        want = plain_run(tiny_model(), [pairs(samples(4))])
+        trainer = make_trainer(tmp_path, samples(4), gradient_accumulation_steps=2)
+        trainer.compute_loss, before = compute_loss, whole_weights(trainer.model)
+        trainer.train()
+        assert_same_update(moved(before, trainer.model), want)
+
     @pytest.mark.world_size(4)
     def test_two_replicas_with_accumulation(self, tmp_path):
         dataset = samples(16)
