@@ -101,6 +101,12 @@ def attention_layers(backbone: nn.Module) -> dict[str, nn.Module]:
     }
 
 
+def is_plain_causal(model: Any) -> bool:
+    config = text_config(model.config)
+    has_window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
+    return predicts_next_token(model) and getattr(config, "is_causal", True) and not has_window
+
+
 def unusual_layer_types(config: Any) -> list[str]:
     return sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS)
 

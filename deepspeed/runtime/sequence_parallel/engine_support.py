@@ -17,6 +17,8 @@ from deepspeed.utils import groups, log_dist_once
 
 from . import parallel_state_sp
 from .config import KEY, read_block
+from .inputs import WindowPlace
+from .loss import has_weight
 from .loss_graph import count_loss_once, mark_activations
 
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
@@ -66,7 +68,7 @@ class EngineSupport:
         config = engine._config._param_dict
         self._block = read_block(config)
         self._attached: list = []
-        self._from_shard_loader = False
+        self._place: WindowPlace | None = None
         has_mpu = engine.mpu is parallel_state_sp
         if self._block is not None:
             self._attach_block(engine, self._block)
@@ -123,16 +125,22 @@ class EngineSupport:
         for model in self._attached:
             model.window_place = None
         if torch.is_grad_enabled():
-            self._from_shard_loader = bool(places)
-        return functools.partial(_follow_window, engine, *places[0].tolist()) if places else lambda: None
+            self._place = places[0] if places else None
+        return functools.partial(_follow_window, engine, places[0].step, places[0].steps) if places else lambda: None
 
     def count_loss_once(self, engine: Any, loss: torch.Tensor) -> torch.Tensor:
         correct = engine._config.seq_parallel_loss_correction
         group = engine.seq_parallel_group if engine.sequence_parallel_size > 1 else None
-        return count_loss_once(loss,
-                               group,
-                               correct_collectives=correct,
-                               needs_whole=correct and self._from_shard_loader)
+        # On a slice without labels, a script may put zero times the logits in place of the loss.
+        checked = correct and self._place is not None and self._place.labels != 0
+        if checked and engine.train_batch_size() > engine.train_micro_batch_size_per_gpu() and not has_weight(loss):
+            log_dist_once(
+                "This loss does not have its batch's weight, so batches count the same whatever their numbers of "
+                "labels. For a mean over tokens, use .loss or sequence_parallel_loss with the batch's own "
+                'shift_labels, unless you multiply by batch["loss_weight"] yourself.',
+                ranks=[0],
+                level=logging.WARNING)
+        return count_loss_once(loss, group, correct_collectives=correct, needs_whole=checked)
 
     def remove(self) -> None:
         for model in self._attached:

@@ -4,7 +4,7 @@
 """Checks and completes the arguments of one forward on a slice."""
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -21,6 +21,14 @@ _CHECKED = ("position_ids", "attention_mask", "seq_idx", *LABEL_KEYS)
 _ABSENT, _FITS, _MISFITS = range(3)
 
 
+class WindowPlace(NamedTuple):
+    """The numbers in a batch's WINDOW_PLACE."""
+    step: int
+    steps: int
+    # In this rank's slice. -1 if the batch came without labels.
+    labels: int
+
+
 def tokens_of(inputs: Any) -> Any:
     return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
 
@@ -34,24 +42,26 @@ def positions_fit(value: Any, rows: int, length: int) -> bool:
     return torch.is_tensor(value) and value.ndim in (2, 3) and value.shape[-2:] in ((rows, length), (1, length))
 
 
-def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[str], *, gaps_split: bool) -> Layout:
+def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[str], *, gaps_split: bool,
+                    plain_causal: bool) -> Layout:
     """Give `inputs` global positions and a mask for this slice alone, and work out the whole sequence's layout.
 
     Args:
         tag: the loader's, if the slice came from one.
         media: the keys of inputs such as images, which every rank must have whole.
         gaps_split: as for Layout, if the batch has no mask of its own.
+        plain_causal: the model has no pattern of its own that a 4-D mask would replace.
     """
     tokens = tokens_of(inputs)
     (rows, length), rank = tokens.shape[:2], dist.get_rank(group)
-    if getattr(inputs.get("attention_mask"), "ndim", None) == 4 and torch.is_tensor(inputs["attention_mask"]):
+    if plain_causal and torch.is_tensor(inputs.get("attention_mask")) and inputs["attention_mask"].ndim == 4:
         inputs["attention_mask"] = _as_padding(inputs["attention_mask"], rows)
     if is_per_token(inputs.get("attention_mask"), rows, length * dist.get_world_size(group)):
         inputs["attention_mask"] = own_slice(inputs["attention_mask"], group)
     if tag is not None and "attention_mask" in tag.made and inputs.get("attention_mask") is None:
         # The caller cannot know that the loader has padded its batch.
         inputs["attention_mask"] = tag.inputs["attention_mask"]
-    _check_on_every_rank(inputs, group, media)
+    _check_on_every_rank(inputs, group, media, from_loader=tag is not None)
     if inputs.get("position_ids") is None:
         inputs["position_ids"] = torch.arange(rank * length, (rank + 1) * length, device=tokens.device)[None]
     # A copy, since the tag is for this forward alone.
@@ -80,7 +90,7 @@ def _as_padding(mask_BHQK: torch.Tensor, rows: int) -> torch.Tensor:
     return real_B11K[:, 0, 0].expand(rows, -1) if is_causal and not is_biased else mask_BHQK
 
 
-def _check_on_every_rank(inputs: dict, group: Any, media: list[str]) -> None:
+def _check_on_every_rank(inputs: dict, group: Any, media: list[str], *, from_loader: bool) -> None:
     """A host sync, the price of an error on every rank instead of a hang in attention."""
     tokens = tokens_of(inputs)
     rows, length = tokens.shape[:2]
@@ -95,7 +105,8 @@ def _check_on_every_rank(inputs: dict, group: Any, media: list[str]) -> None:
     axes = inputs["position_ids"].shape[:-2] if state("position_ids") == _FITS else ()
     shapes = [axes, *(getattr(leaf, "shape", None) for key in media for leaf in tree_leaves(inputs[key]))]
     borders = [] if inputs.get("cu_seq_lens_q") is None else inputs["cu_seq_lens_q"].flatten().tolist()
-    spans_all = not borders or rows * length < borders[-1] <= rows * length * dist.get_world_size(group)
+    spans_all = not borders or (0 if from_loader else rows *
+                                length) < borders[-1] <= rows * length * dist.get_world_size(group)
     mine = [rows, length, _checksum([tuple(shape or ()) for shape in shapes]), _checksum(borders) if spans_all else -1]
     mine += map(state, _CHECKED)
     slices = gather_sequence(torch.tensor([mine], device=tokens.device), group, dim=0).tolist()

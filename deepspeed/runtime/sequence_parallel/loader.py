@@ -29,7 +29,6 @@ class Ready(NamedTuple):
     """A step, and where to go on once it has been yielded."""
     step: Step
     place: dict
-    is_last: bool
 
 
 class UlyssesSPDataLoaderAdapter(LoaderFacade):
@@ -145,7 +144,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
                 batch[key] = batch[key].clone()
                 tag.put_on(batch[key])
             self._place = ready.place
-            with hf_loaders.step_of(self.dl, is_last=ready.is_last):
+            with hf_loaders.step_of(self.dl, is_last=ready.step.is_last):
                 yield batch
         self._place, self.iter = {}, None
 
@@ -177,10 +176,10 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         rounds = Rounds(self._group, self._everyone, cut)
         place: dict = dict(self._epoch_start(), source=start.get("source"))
         batches = self._batches(start)
-        while steps := rounds.take(batches):
+        while steps := rounds.take(batches, lambda: hf_loaders.gave_its_last(self.dl)):
             for step in steps:
                 place = dict(place, steps=place["steps"] + 1, checksum=step.checksum)
-                yield Ready(step, place, step is steps[-1] and hf_loaders.gave_its_last(self.dl))
+                yield Ready(step, place)
             if hf_loaders.keeps_state(self.dl):
                 place = dict(place, source=self.dl.state_dict(), steps=0)
 

@@ -47,8 +47,12 @@ def sequence_parallel_loss(loss: torch.Tensor,
     tag = tag_of(shift_labels)
     if group is None:
         group = _default_group() if tag is None else tag.group
+    weights = _weights_of_terms(loss) if tag is not None and LOSS_WEIGHT in tag.inputs else set()
+    if len(weights) > 1:
+        raise ValueError("A model's .loss is the whole sequence's already, and has its weight. Pass only your own "
+                         "term to sequence_parallel_loss, and add .loss to the result.")
     whole = whole_loss(loss, shift_labels, group, reduction=reduction, ignore_index=ignore_index)
-    return whole if tag is None or _is_weighted(loss) else weighted(whole, tag.inputs.get(LOSS_WEIGHT))
+    return weighted(whole, tag.inputs[LOSS_WEIGHT]) if tag is not None and weights == {False} else whole
 
 
 def whole_loss(loss: torch.Tensor,
@@ -84,15 +88,22 @@ class _Weighted(torch.autograd.Function):
         return grad * ctx.weight, None
 
 
-def _is_weighted(loss: torch.Tensor) -> bool:
-    """Whether `loss` is made from a model's .loss, which has its weight already."""
+def has_weight(loss: torch.Tensor) -> bool:
+    return True in _weights_of_terms(loss)
+
+
+def _weights_of_terms(loss: torch.Tensor) -> set[bool]:
+    """For each of the numbers that `loss` is put together from, whether it has been through `weighted`."""
     nodes: list[Any] = [loss.grad_fn]
+    found = set()
     for node in nodes:
-        if getattr(node, "_forward_cls", None) is _Weighted:
-            return True
-        if node is not None and all(math.prod(output.shape) == 1 for output in node._input_metadata):
-            nodes += [child for child, _ in node.next_functions if child not in nodes]
-    return False
+        is_weighted = getattr(node, "_forward_cls", None) is _Weighted
+        # A share and its count travel as a pair.
+        if is_weighted or node is None or any(math.prod(output.shape) > 2 for output in node._input_metadata):
+            found.add(is_weighted)
+        else:
+            nodes += [child for child, _ in node.next_functions if child is not None and child not in nodes]
+    return found or {False}
 
 
 class SumOfShares(torch.autograd.Function):

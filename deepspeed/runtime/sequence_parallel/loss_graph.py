@@ -62,23 +62,24 @@ def count_loss_once(loss: torch.Tensor,
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
         correct_collectives: False leaves a loss that uses torch's collectives as it is.
-        needs_whole: refuse a loss with no collective, which is more likely a slice's mean than a share.
+        needs_whole: refuse a loss with a local part, which is more likely a slice's mean than a share.
     """
     if loss.grad_fn is None or (sp_group is None and not SumOfShares.ever_used):
         return loss
     sp_size = 1 if sp_group is None else dist.get_world_size(sp_group)
     head, joins = _walk([loss.grad_fn], stop=lambda node: _is_ours(node) or _sums_gradients(node, sp_group))
-    if not joins and needs_whole and sp_group is not None:
-        raise ValueError(
-            "This loss covers only this rank's slice of a batch from shard_loader. Use the model's .loss, "
-            'or deepspeed.sequence_parallel_loss(loss, batch["shift_labels"]). If it is a share that you '
-            f'have weighted yourself, set "{SEQ_PARALLEL_LOSS_CORRECTION}": false in the config.')
-    if not joins:
+    needs_whole &= sp_group is not None
+    if not joins and not needs_whole:
         return loss
     behind, _ = _walk([child for node in joins for child in _children(node)], stop=lambda _: False)
+    local = _local_nodes(head, joins, behind)
+    if needs_whole and (local or not joins):
+        raise ValueError(
+            "This loss, or a term of it, covers only this rank's slice of a batch from shard_loader. Use the model's "
+            '.loss, and deepspeed.sequence_parallel_loss(term, batch["shift_labels"]) for each term of your own. If '
+            f'it is a share that you have weighted yourself, set "{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
     _complete_earlier_sums(joins, behind)
 
-    local = _local_nodes(head, joins, behind)
     terms = _whole_terms(local)
     roots = [node.next_functions[index][0] for node, index in terms] if local else [loss.grad_fn]
     _, whole = _walk(roots, stop=joins.__contains__)

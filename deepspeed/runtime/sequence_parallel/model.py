@@ -20,7 +20,7 @@ from deepspeed.utils import log_dist_once
 
 from . import refusals
 from .attention import Route, SequenceMask
-from .inputs import WINDOW_PLACE, LABEL_KEYS, complete_inputs, is_per_token, tokens_of
+from .inputs import WINDOW_PLACE, LABEL_KEYS, WindowPlace, complete_inputs, is_per_token, tokens_of
 from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
 from .loss import LOSS_WEIGHT, weighted
 from .model_loss import ModelLoss, loss_of, mean_over_ranks, with_loss, zero_without_labels
@@ -65,7 +65,7 @@ class SequenceParallelModel:
         self.path = models.path_to_backbone(model)
         # The engine that will detach it, and where the latest batch lies in its accumulation window.
         self.owner: object = None
-        self.window_place: torch.Tensor | None = None
+        self.window_place: WindowPlace | None = None
         self._backbone = self.path[-1]
         self._parameters = {part: models.forward_parameters(part) for part in self.path}
         self._routes = {} if settings.group is None else Route.open_all()
@@ -128,7 +128,11 @@ class SequenceParallelModel:
         tag = tag_of(inputs.get("position_ids")) or tag_of(inputs.get("input_ids"))
         extras = {**(tag.inputs if tag else {}), **inputs}
         inputs = {key: value for key, value in inputs.items() if key not in (LOSS_WEIGHT, WINDOW_PLACE)}
-        weight, self.window_place = extras.get(LOSS_WEIGHT), extras.get(WINDOW_PLACE)
+        weight, place = extras.get(LOSS_WEIGHT), extras.get(WINDOW_PLACE)
+        self.window_place = None if place is None else WindowPlace(*place.tolist())
+        if self.window_place and self.window_place.labels < 0 and inputs.get("labels") is not None:
+            raise ValueError("This batch had no labels when shard_loader padded and weighted it. Have your loader or "
+                             "its collate_fn add them.")
         if self.settings.group is None:
             run = functools.partial(self._weighted, forward, weight)
         elif self._is_slice(part, inputs, from_loader=bool(tag and tag.group) or weight is not None):
@@ -187,7 +191,12 @@ class SequenceParallelModel:
             key for key in self._parameters[part] if part.config is not backbone.config and key not in (
                 *self._parameters[backbone], *LABEL_KEYS) and any(map(torch.is_tensor, tree_leaves(inputs.get(key))))
         ]
-        layout = complete_inputs(inputs, group, tag, media, gaps_split=hf_attention.splits_at_gaps(backbone, inputs))
+        layout = complete_inputs(inputs,
+                                 group,
+                                 tag,
+                                 media,
+                                 gaps_split=hf_attention.splits_at_gaps(backbone, inputs),
+                                 plain_causal=models.is_plain_causal(self.path[0]))
         left_padded = not bool((layout.valid_BS[:, :-1] >= layout.valid_BS[:, 1:]).all())
         if not own_positions and models.numbers_tokens_itself(backbone, padded=left_padded):
             raise ValueError(f"{type(part).__name__} numbers its tokens in a way of its own, which it cannot do on a "

@@ -27,6 +27,8 @@ class Step(NamedTuple):
     all_tokens: int
     # Of the tokens that all ranks read in its round.
     checksum: int
+    # Whether every loader has said that nothing follows.
+    is_last: bool
 
 
 class _Report(NamedTuple):
@@ -35,9 +37,10 @@ class _Report(NamedTuple):
     error: str | None = None
     # The bytes for each rank of the group. None once this rank's loader has ended.
     sizes: list[int] | None = None
-    # None for a batch that has no labels at all.
+    # None for a batch that has no labels at all. It then counts as one.
     tokens: int | None = None
     checksum: int = 0
+    has_more: bool = False
 
 
 class Rounds:
@@ -55,10 +58,10 @@ class Rounds:
         self._latest: Slice | None = None
         self._compared = False
 
-    def take(self, source: Iterator) -> list[Step]:
+    def take(self, source: Iterator, gave_its_last: Callable[[], bool]) -> list[Step]:
         """The next steps, as many on every rank. None are left once all loaders have ended."""
         report, parts, failure = self._read(source)
-        reports = _gather(report, self._everyone)
+        reports = _gather(report._replace(has_more=bool(report.sizes) and not gave_its_last()), self._everyone)
         if failure is not None:
             raise failure
         if errors := [f"rank {other.rank}: {other.error}" for other in reports if other.error]:
@@ -72,7 +75,7 @@ class Rounds:
         batches = defaultdict(list)
         for other in reports:
             if other.sizes is not None:
-                batches[other.leader].append(other.tokens or 0)
+                batches[other.leader].append(1 if other.tokens is None else other.tokens)
         own = batches[self._leader]
         slices = self._exchange(parts, [other for other in reports if other.leader == self._leader]) if own else []
         self._latest = slices[-1] if slices else self._latest
@@ -85,9 +88,10 @@ class Rounds:
                 level=logging.WARNING)
         slices += [self._filler() for _ in range(count - len(own))]
         checksum = zlib.crc32(repr([other.checksum for other in reports]).encode())
+        ends = not any(other.has_more for other in reports)
+        totals = [sum(tokens) for tokens in itertools.zip_longest(*batches.values(), fillvalue=0)]
         return [
-            Step(slices[step], sum(own[step:step + 1]), sum(sum(tokens[step:step + 1])
-                                                            for tokens in batches.values()), checksum)
+            Step(slices[step], sum(own[step:step + 1]), totals[step], checksum, ends and step == count - 1)
             for step in range(count)
         ]
 

@@ -12,9 +12,9 @@ import torch
 from deepspeed import comm as dist
 
 from .batch import Slice
-from .inputs import WINDOW_PLACE
+from .inputs import WINDOW_PLACE, WindowPlace
 from .loader import Ready, UlyssesSPDataLoaderAdapter
-from .loss import LOSS_WEIGHT
+from .loss import IGNORE_INDEX, LOSS_WEIGHT
 
 
 class ShardLoader(UlyssesSPDataLoaderAdapter):
@@ -55,8 +55,10 @@ class ShardLoader(UlyssesSPDataLoaderAdapter):
             per_token = replicas * self._window() / max(sum(ready.step.all_tokens for ready in window), 1)
             for index, ready in enumerate(window):
                 inputs, made = ready.step.slice
+                counted = inputs.get("shift_labels", inputs.get("labels"))
+                labels = -1 if counted is None else int((counted != IGNORE_INDEX).sum())
                 added = {
                     LOSS_WEIGHT: torch.tensor(per_token * ready.step.own_tokens, dtype=torch.float32, device="cpu"),
-                    WINDOW_PLACE: torch.tensor([index, len(window)], device="cpu")
+                    WINDOW_PLACE: torch.tensor(WindowPlace(index, len(window), labels), device="cpu")
                 }
                 yield ready._replace(step=ready.step._replace(slice=Slice({**inputs, **added}, made)))

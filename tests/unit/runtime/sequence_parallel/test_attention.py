@@ -175,6 +175,11 @@ class TestModels(DistributedTest):
         assert_same_step(got, want)
         assert gather.call_count == 2
 
+    def test_borders_that_end_in_the_first_slice(self):
+        batch = packed_batch(0, [4, 5, 15])
+        batch["labels"][:, 9:] = -100
+        check(tiny_model, dict(batch, cu_seq_lens_q=torch.tensor([0, 4, 9])))
+
     def test_another_default_device(self):
         batch = BATCHES["padded"]()
         engine = scripts.block_engine(build("window"), stage=0)

@@ -116,6 +116,27 @@ class TestEveryTokenWeighsTheSame(DistributedTest):
         engine = make_engine(size, 5)
         assert_trains_on([samples], train(engine, engine.shard_loader(samples[dist.get_rank()::2]), loss_of))
 
+    def test_a_guard_for_slices_without_labels(self):
+
+        def guarded(engine, batch):
+            output = engine(**batch)
+            return output.loss if (batch["shift_labels"] != -100).any() else output.logits.sum() * 0
+
+        samples, engine = [random_batch(0, prompt=15)], make_engine(2, 1)
+        assert_trains_on([samples], train(engine, engine.shard_loader(scripts.on_rank_0(*samples)), guarded))
+
+    @pytest.mark.parametrize("copied", [False, True])
+    def test_a_loss_that_has_lost_its_weight_gets_a_warning(self, copied):
+
+        def loss_of(engine, batch):
+            labels = batch["shift_labels"].clone() if copied else batch["shift_labels"]
+            return deepspeed.sequence_parallel_loss(slices_mean(engine, batch), labels)
+
+        engine = make_engine(2, 2)
+        with logged_warnings() as warnings:
+            train(engine, engine.shard_loader([random_batch(dist.get_rank())]), loss_of)
+        assert sum("its batch's weight" in text for text in warnings) == (copied and dist.get_rank() == 0)
+
     def test_all_forwards_of_a_short_window_first(self):
         samples = [sample(number) for number in range(2)]
         engine = make_engine(2, 3, stage=2)
@@ -181,6 +202,24 @@ class TestRefused(DistributedTest):
         engine = make_engine(2, 1, stage=0)
         with pytest.raises(ValueError, match="covers only this rank's slice.*sequence_parallel_loss"):
             train(engine, engine.shard_loader([sample(dist.get_rank())]), slices_mean)
+
+    @pytest.mark.parametrize("aggregated, message", [(False, "or a term of it"), (True, "Pass only your own term")])
+    def test_the_mean_of_a_slice_added_to_the_models_loss(self, aggregated, message):
+
+        def loss_of(engine, batch):
+            output = engine(**batch)
+            loss = output.loss + output.logits.square().mean()
+            return deepspeed.sequence_parallel_loss(loss, batch["shift_labels"]) if aggregated else loss
+
+        engine = make_engine(2, 1, stage=0)
+        with pytest.raises(ValueError, match=message):
+            train(engine, engine.shard_loader([random_batch(dist.get_rank())]), loss_of)
+
+    def test_labels_that_the_loader_has_not_seen(self):
+        engine = make_engine(2, 1, stage=0)
+        batch = next(engine.shard_loader([dict(input_ids=sample(dist.get_rank())["input_ids"])]))
+        with pytest.raises(ValueError, match="had no labels when shard_loader"):
+            engine(**batch, labels=batch["input_ids"])
 
     def test_batches_that_are_sliced_already(self):
         engine = make_engine(2, 1, stage=0)

@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate import skip_first_batches
+from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from deepspeed import comm as dist
@@ -236,6 +237,10 @@ class TestEpochs(DistributedTest):
                                                 scripts.device(),
                                                 with_other_replicas=False)
             assert numbers(list(loader)) == [0, 1]
+
+    def test_all_ranks_tell_accelerate_of_the_same_last_step(self):
+        source = DataLoaderShard(samples()[dist.get_rank():5:2])
+        assert [source.gradient_state.end_of_dataloader for _ in adapter(source)] == [False] * 4 + [True]
 
     def test_a_resume_in_another_order_is_refused(self):
         loader, shuffled = adapter(SOURCES["list"]()), adapter(SOURCES["list"]()[::1 if dist.get_rank() else -1])

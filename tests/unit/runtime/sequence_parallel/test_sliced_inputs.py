@@ -241,3 +241,9 @@ class TestRefused(DistributedTest):
         engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
         with pytest.raises(ValueError, match="cu_seq_lens_q must.*whole sequence, not of a slice"):
             engine(my_slice(random_batch(0)["input_ids"]), cu_seq_lens_q=torch.tensor([0, 12]))
+
+    def test_a_causal_mask_that_would_replace_a_window(self):
+        engine = scripts.ulysses_engine(tiny_model("mistral", sliding_window=4), engine_config(0))
+        mask = torch.ones(1, 1, 12, 12, dtype=torch.bool, device=device()).tril()
+        with pytest.raises(ValueError, match="not with a 4-D mask"):
+            engine(my_slice(random_batch(0)["input_ids"]), attention_mask=mask)
