@@ -23,10 +23,9 @@ from deepspeed.runtime.hf_internals.attention import Pattern
 from deepspeed.utils import logger
 
 from .exchange import HeadExchange
-from .kernels import BlockMask, make_kernel
+from .kernels import VARLEN_ARGUMENTS, BlockMask, make_kernel
 from .layout import Layout, SliceTag, gather_sequence, tag_of
 
-_HANDLED_ARGUMENTS = ("position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 _seen_configs = WeakIdKeyDictionary()
 
 
@@ -103,7 +102,7 @@ def refuse_token_arguments(core: Callable, module: nn.Module, query_BHsD: torch.
                            group: Any) -> None:
     """A tensor that the attention function reads must be given per head: any other covers only the slice."""
     heads = HeadExchange(group, query_BHsD.shape[1], 1)
-    for name in inspect.signature(core).parameters.keys() & kwargs.keys() - set(_HANDLED_ARGUMENTS):
+    for name in inspect.signature(core).parameters.keys() & kwargs.keys() - {"position_ids", *VARLEN_ARGUMENTS}:
         if torch.is_tensor(kwargs[name]) and kwargs[name].ndim and heads.head_dim_of(kwargs[name]) is None:
             raise ValueError(f"{type(module).__name__} gives its attention {name}, of shape "
                              f"{tuple(kwargs[name].shape)}, which sequence parallelism cannot work out for the whole "

@@ -66,12 +66,12 @@ class EngineSupport:
 
     def __init__(self, engine: Any, *, trains: bool) -> None:
         config = engine._config._param_dict
-        self._block = read_block(config)
+        block = read_block(config)
         self._attached: list = []
         self._place: WindowPlace | None = None
         has_mpu = engine.mpu is parallel_state_sp
-        if self._block is not None:
-            self._attach_block(engine, self._block)
+        if block is not None:
+            self._attach_block(engine, block)
         elif registration := sys.modules.get(f"{__package__}.registration"):
             self._attached = registration.attach_registered(engine.module,
                                                             has_mpu=engine.sequence_parallel_size > 1,
@@ -79,7 +79,7 @@ class EngineSupport:
         for model in self._attached:
             model.owner = self
         # Whether each rank loads its own samples, for shard_loader to slice.
-        self.shards_data = self._block is not None or (has_mpu and bool(self._attached))
+        self.shards_data = block is not None or (has_mpu and bool(self._attached))
         if config.get("sequence_parallel_size",
                       1) not in (None, 1) and not (self._attached or engine.sequence_parallel_size > 1):
             log_dist_once(

@@ -23,7 +23,7 @@ except ImportError:  # Before torch 2.5.
     BlockMask = object  # type: ignore
 
 _FLEX_BLOCK = 128
-_VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 @on_the_host
@@ -60,7 +60,7 @@ class _Dense:
         if stock and kwargs.get("s_aux") is not None:
             raise ValueError(f"{module.name} has attention sinks, which sdpa would leave out. Load the model with a "
                              "flash attention that has them, or with flex_attention.")
-        kwargs = _without(kwargs, "is_causal", "sliding_window", *_VARLEN_ARGUMENTS)
+        kwargs = _without(kwargs, "is_causal", "sliding_window", *VARLEN_ARGUMENTS)
         if self._tiles.has_masks and module.num_key_value_groups > 1:
             # With a mask, transformers repeats the key heads for each call, and each tile would keep its own copy.
             qkv = [qkv[0], *(tensor.repeat_interleave(module.num_key_value_groups, dim=1) for tensor in qkv[1:])]
@@ -90,10 +90,10 @@ class _Flash:
         self._varlen: dict[str, Any] = {}
         if self._real is not None or len(lengths) > rows:
             borders = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
-            self._varlen = dict(zip(_VARLEN_ARGUMENTS, [borders] * 2 + [int(lengths.max())] * 2, strict=True))
+            self._varlen = dict(zip(VARLEN_ARGUMENTS, [borders] * 2 + [int(lengths.max())] * 2, strict=True))
 
     def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:
-        kwargs = {**_without(kwargs, *_VARLEN_ARGUMENTS), **self._varlen}
+        kwargs = {**_without(kwargs, *VARLEN_ARGUMENTS), **self._varlen}
         if kwargs.get("sliding_window") is None and self._window is not None:
             kwargs["sliding_window"] = self._window
         if not self._varlen:

@@ -27,7 +27,6 @@ class Registration:
     settings: Settings
     config: Any
     routes: dict[str, Route]
-    claimed: bool = False
 
     def claim_layer(self, module: nn.Module, kwargs: dict) -> SliceTag | None:
         """Without an engine, the model being trained is known only by its name and its mode."""
@@ -60,7 +59,7 @@ def register(model: Any, config: Any, **options: bool) -> None:
                                 Route.open_all())
     register_all_to_all_group(registration.settings.group)
     attached = attach_to(model, registration.settings, config) if isinstance(model, nn.Module) else []
-    _latest, registration.claimed = registration, bool(attached)
+    _latest = registration
     Route.claim = None if attached else registration.claim_layer
 
 
@@ -90,9 +89,9 @@ def attach_registered(root: nn.Module, *, has_mpu: bool, trains: bool) -> list[S
         return attached
     if (registration := latest()) is None:
         return []
-    is_the_one = trains and not registration.claimed and any(model.config.model_type == registration.config.model_type
-                                                             for model in inside)
+    is_the_one = trains and Route.claim is not None and any(model.config.model_type == registration.config.model_type
+                                                            for model in inside)
     attached = attach_to(root, registration.settings, registration.config) if has_mpu or is_the_one else []
     if attached:
-        registration.claimed, Route.claim = True, None
+        Route.claim = None
     return attached
