@@ -124,10 +124,9 @@ def mask_from_arguments(module: nn.Module, query_BHsD: torch.Tensor, own_mask: A
                         implementation: str) -> SequenceMask:
     """For a slice whose model made its own mask. The layer's arguments then have to say what that mask meant."""
     config, name = getattr(module, "config", None), type(module).__name__
+    if not tag.model_is_checked and (models.rope_depends_on_length(config) or models.unusual_layer_types(config)):
+        _refuse_unregistered(name)
     if tag.layout is None:
-        # No forward of ours has run, so nothing else about this model has been made right or checked.
-        if models.rope_depends_on_length(config) or models.unusual_layer_types(config):
-            _refuse_unregistered(name)
         inputs = tag.inputs or {**kwargs, "attention_mask": _real_tokens(own_mask)}
         unmasked = "attention_mask" in tag.made or "attention_mask" not in inputs
         gaps_split = unmasked and hf_attention.splits_at_gaps(module, kwargs)

@@ -68,7 +68,7 @@ def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[
     inputs["position_ids"] = positions = inputs["position_ids"].to(tokens.device, copy=True)
     unmasked = inputs.get("attention_mask") is None or (tag is not None and "attention_mask" in tag.made)
     layout = Layout.gather(group, rows, positions, inputs, gaps_split=gaps_split and unmasked)
-    SliceTag(group, {}, layout=layout).put_on(positions)
+    SliceTag(group, {}, layout=layout, model_is_checked=True).put_on(positions)
     return layout
 
 

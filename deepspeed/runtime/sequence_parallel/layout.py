@@ -131,11 +131,13 @@ class SliceTag:
         group: None if the slice is the whole sequence.
         inputs: the rest of the batch, without the tensors that carry the tag.
         made: the keys that the loader added to it.
+        model_is_checked: a sequence-parallel forward made the tag, and has seen to the rest of its model.
     """
     group: Any
     inputs: dict
     made: frozenset[str] = frozenset()
     layout: Layout | None = None
+    model_is_checked: bool = False
     masks: dict = field(default_factory=dict)
 
     def put_on(self, tensor: torch.Tensor) -> None:

@@ -252,7 +252,7 @@ class SequenceParallelModel:
         for key, value in inputs.items():
             if key == "position_ids" and value is not None and value.shape[-1] == layout.length:
                 inputs[key] = own_slice(value, layout.group, -1).clone()
-                SliceTag(layout.group, {}, layout=layout).put_on(inputs[key])
+                SliceTag(layout.group, {}, layout=layout, model_is_checked=True).put_on(inputs[key])
             elif key != "position_ids" and is_per_token(value, rows, layout.length):
                 inputs[key] = own_slice(value, layout.group).clone()
         output = forward(**inputs)

@@ -132,6 +132,14 @@ class TestOtherModels(DistributedTest):
             got = reference(**mine).logits
         torch.testing.assert_close(got, scripts.my_slice(want), atol=1e-4, rtol=1e-4)
 
+    def test_each_model_that_is_given_the_same_slice_is_checked(self, interface):
+        engine, _ = start(tiny_model(), interface)
+        (mine, ) = scripts.adapter(scripts.on_rank_0(random_batch(0)))
+        tiny_model().to(device())(**mine)
+        rope = dict(rope_type="dynamic", factor=4.0, rope_theta=1e4)
+        with pytest.raises(ValueError, match="LlamaAttention was given a slice"):
+            tiny_model("llama", rope_parameters=rope).to(device())(**mine)
+
     def test_a_reference_model_that_is_sliced_for_by_hand_gets_a_warning(self, interface):
         engine, _ = start(tiny_model(), interface)
         reference = tiny_model().to(device())
