@@ -164,5 +164,20 @@ def assert_same_weights(model, reference):
     torch.testing.assert_close(whole_weights(model), whole_weights(reference), rtol=0, atol=0)
 
 
+def assert_sharded(model):
+    for param in model.parameters():
+        assert param.numel() == 0 and param.ds_tensor.numel() == -(-param.ds_numel // param.ds_process_group.size())
+
+
+def assert_loaded(model, reference):
+    assert_same_weights(model, reference)
+    assert [param.dtype for param in model.parameters()] == [param.dtype for param in reference.parameters()]
+    assert_sharded(model)
+    torch.testing.assert_close(dict(model.named_buffers()),
+                               dict(reference.to(device()).named_buffers()),
+                               rtol=0,
+                               atol=0)
+
+
 def _moved(before, model):
     return {name: before[name] - after for name, after in whole_weights(model).items()}

@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""How from_pretrained loads under ZeRO-3."""
+"""How from_pretrained is sent down its ZeRO-3 route."""
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from types import SimpleNamespace
+from contextlib import contextmanager, nullcontext
+from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -14,48 +14,58 @@ from .names import MODELING, need
 
 _INTEGRATION = "transformers.integrations.deepspeed"
 
-Wrap = Callable[[Callable], Callable]
-
 
 def is_model_base_class(cls: type) -> bool:
     """Recognises PreTrainedModel while its module is still being imported."""
     return (cls.__module__, cls.__name__) == (MODELING, "PreTrainedModel")
 
 
-def wrap_from_pretrained(base_class: type, wrap: Wrap) -> Any:
+def is_called_by_from_pretrained() -> bool:
+    """Under an HfDeepSpeedConfig it makes a zero.Init, and passes nothing that says so."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_globals.get("__name__", "").startswith("deepspeed."):
+        frame = frame.f_back
+    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (MODELING,
+                                                                                             "get_init_context")
+
+
+def wrap_from_pretrained(base_class: type, wrap: Callable[[Callable], Callable]) -> Any:
     """A context in which every model class's from_pretrained goes through `wrap`."""
     return mock.patch.object(base_class, "from_pretrained",
                              classmethod(wrap(vars(base_class)["from_pretrained"].__func__)))
 
 
-@contextmanager
-def zero3_loading(*, construct_in: Callable[[], Any], share_errors: Callable[[list[str]], list[str]],
-                  wrap_tie_check: Wrap) -> Iterator[None]:
-    """Make from_pretrained take its ZeRO-3 route, as an HfDeepSpeedConfig would.
+def is_zero3() -> bool:
+    return need(_INTEGRATION, "is_deepspeed_zero3_enabled")()
 
-    Args:
-        construct_in: makes the context in which the model's constructor runs, in place of a new zero.Init.
-        share_errors: maps this rank's load errors to those that it should raise.
-        wrap_tie_check: wraps the function that compares two parameters' values before they are tied.
-    """
+
+def told_of_zero3() -> Any:
+    """A context in which transformers acts as if an HfDeepSpeedConfig were alive."""
+    if is_zero3():
+        return nullcontext()
+    need(_INTEGRATION, "_hf_deepspeed_config_weak_ref")
+    config = SimpleNamespace(config={"zero_optimization": {"stage": 3}}, is_zero3=lambda: True)
+    return mock.patch.object(sys.modules[_INTEGRATION], "_hf_deepspeed_config_weak_ref", lambda: config)
+
+
+@contextmanager
+def zero3_route(construct_in: Callable[[], Any]) -> Iterator[None]:
+    """`construct_in` makes the context in which the model's constructor runs, in place of a new zero.Init."""
+    need(MODELING, "_is_ds_init_called")
+    # It is set inside from_config, whose constructor may load a part.
+    in_a_block = mock.patch.object(sys.modules[MODELING], "_is_ds_init_called", False)
+    with told_of_zero3(), in_a_block, mock.patch("deepspeed.zero.Init", lambda **_: construct_in()):
+        yield
+
+
+def sharing_errors(share: Callable[[list[str]], list[str]]) -> Any:
+    """A context for transformers' own ZeRO-3 loader. `share` maps this rank's errors to those that it should raise."""
     load_into_model = need(MODELING, "_load_state_dict_into_zero3_model")
 
     def load_and_share_errors(*args: Any, **kwargs: Any) -> Any:
         result = load_into_model(*args, **kwargs)
         errors = result[0] if isinstance(result, tuple) else result
-        errors[:] = share_errors(errors)
+        errors[:] = share(errors)
         return result
 
-    modeling = sys.modules[MODELING]
-    with ExitStack() as undo:
-        if not need(_INTEGRATION, "is_deepspeed_zero3_enabled")():
-            need(_INTEGRATION, "_hf_deepspeed_config_weak_ref")
-            config = SimpleNamespace(config={"zero_optimization": {"stage": 3}}, is_zero3=lambda: True)
-            undo.enter_context(
-                mock.patch.object(sys.modules[_INTEGRATION], "_hf_deepspeed_config_weak_ref", lambda: config))
-        undo.enter_context(mock.patch("deepspeed.zero.Init", lambda **_: construct_in()))
-        undo.enter_context(mock.patch.object(modeling, "_load_state_dict_into_zero3_model", load_and_share_errors))
-        # Versions without this function tie whatever the values are.
-        if tie_check := getattr(modeling, "_tied_params_are_equal", None):
-            undo.enter_context(mock.patch.object(modeling, "_tied_params_are_equal", wrap_tie_check(tie_check)))
-        yield
+    return mock.patch.object(sys.modules[MODELING], "_load_state_dict_into_zero3_model", load_and_share_errors)

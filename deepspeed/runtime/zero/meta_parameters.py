@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import deepspeed
-from deepspeed.runtime.swap_tensor.partitioned_param_swapper import PartitionedParamStatus
+from deepspeed.runtime.zero import shards, working_set
 
 # The dtype that zero.Init owes a parameter it has not sharded yet. This cannot be an attribute: accelerate rebuilds a
 # parameter on the meta device by passing all its attributes to the constructor.
@@ -56,7 +56,8 @@ class MetaModules:
                 for param in root.parameters():
                     if param.is_meta and param.is_floating_point():
                         init_dtypes.setdefault(param, self._init.dtype)
-                self._init._keep_in_fp32(root)
+                with working_set.paused():
+                    self._init._keep_in_fp32(root)
             prepare_meta_module(root, self._init.local_device)
             self._init._convert_to_zero_parameters(root.parameters(), apply_init_dtype=True)
 
@@ -66,7 +67,7 @@ class MetaModules:
 
 def shard_pending_meta_modules() -> None:
     if init := deepspeed.zero.partition_parameters.top_level_context:
-        init.meta_modules.shard()
+        init.block.meta_modules.shard()
 
 
 def prepare_meta_module(root: nn.Module, device: torch.device) -> None:
@@ -88,6 +89,12 @@ def allocate_unfilled(param: nn.Parameter, device: torch.device) -> None:
     """Give a meta parameter storage. It stays the same object, since ties and optimizers refer to it."""
     # Unlike torch.utils.swap_tensors, this allows the weak references that DeepSpeed itself holds.
     torch._C._swap_tensor_impl(param, nn.Parameter(_unfilled_like(param, device), param.requires_grad))
+    vars(param)["ds_was_meta"] = True
+
+
+def shard_unfilled(init: Any, param: nn.Parameter) -> None:
+    """For a parameter that is a meta tensor on every rank, and so needs neither whole storage nor a broadcast."""
+    shards.shard(init, param, lambda out, _: out.view(torch.uint8).fill_(_ALL_BITS))
     vars(param)["ds_was_meta"] = True
 
 
@@ -131,7 +138,6 @@ def _tensors(module: nn.Module, recurse: bool = True) -> Iterator[torch.Tensor]:
 def _make_fillable(module: nn.Module) -> None:
     if "_ds_meta_buffers" not in vars(module):
         vars(module).update(_ds_meta_buffers=set(), _apply=functools.partial(_apply, module))
-        module._register_load_state_dict_pre_hook(_load_into_shards, with_module=True)
 
 
 def _apply(module: nn.Module, function: Callable, *args: Any, **kwargs: Any) -> nn.Module:
@@ -143,8 +149,8 @@ def _apply(module: nn.Module, function: Callable, *args: Any, **kwargs: Any) -> 
     return type(module)._apply(module, function, *args, **kwargs)
 
 
-def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, *_: Any) -> None:
-    """Each rank takes its own part of a whole tensor, with no communication."""
+def before_load(module: nn.Module, state_dict: dict, prefix: str) -> None:
+    """Call when load_state_dict reaches `module`."""
     shard_pending_meta_modules()
     for key in [key for key in module._buffers if was_meta(module, key)]:
         value, buffer = state_dict.get(prefix + key), getattr(module, key)
@@ -154,17 +160,3 @@ def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, *_: Any)
             if not buffer.is_floating_point():
                 # Its right values may be all -1, which looks unfilled.
                 vars(module)["_ds_meta_buffers"].discard(key)
-    status = deepspeed.zero.ZeroParamStatus
-    params: dict[str, Any] = module._parameters
-    for key, param in params.items():
-        value = state_dict.get(prefix + key)
-        if not (was_meta(module, key) and torch.is_tensor(value) and value.shape == param.ds_shape):
-            continue
-        if param.ds_status == status.NOT_AVAILABLE and not value.is_meta:
-            if param.ds_tensor.status == PartitionedParamStatus.NOT_AVAILABLE:
-                param.nvme_swapper.swap_in([param], async_op=False)
-            param.data = value.detach().to(param.device, param.dtype)
-            param.ds_status = status.AVAILABLE
-            param.partition(has_been_updated=True)
-            # What is left for torch is to copy, or assign, the placeholder to itself.
-            state_dict[prefix + key] = param

@@ -42,16 +42,12 @@ class UnfilledGuard:
         """A collective until it has passed once."""
         if not self._suspects:
             return
-        optimizer = self._engine.optimizer
-        optimized = {param for group in getattr(optimizer, "fp16_groups", ()) for param in group}
         tensors = [getattr(*slot) for slot in self._suspects.values()]
         unfilled = []
         for slot, tensor in zip(self._suspects.values(), tensors, strict=True):
             sharded = getattr(tensor, "ds_status", None) == ZeroParamStatus.NOT_AVAILABLE
             with GatheredParameters(tensor, enabled=sharded):
                 unfilled.append((isinstance(tensor, nn.Parameter) or was_meta(*slot)) and is_unfilled(tensor))
-                if tensor in optimized:
-                    _refresh_master_copy(optimizer, tensor)
         if names := [name for name, flag in zip(self._suspects, self._on_any_rank(unfilled), strict=True) if flag]:
             raise RuntimeError(
                 f"{_listed(names)}: built on the meta device and never given values. Fill them with load_state_dict "
@@ -72,13 +68,6 @@ class UnfilledGuard:
         votes = torch.stack([torch.as_tensor(flag).to(self._engine.device, torch.int32) for flag in flags])
         dist.all_reduce(votes, group=self._engine.seq_data_parallel_group)
         return votes.tolist()
-
-
-def _refresh_master_copy(optimizer: Any, param: Any) -> None:
-    """The optimizer copied the shard at initialize, and the first step would undo any later write."""
-    master = optimizer.get_local_fp32_param(param)
-    if not torch.equal(master.to(param.ds_tensor), param.ds_tensor):
-        optimizer.set_local_hp_param(param.ds_tensor, param)
 
 
 def _slots(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:

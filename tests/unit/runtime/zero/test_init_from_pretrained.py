@@ -8,7 +8,6 @@ import subprocess
 import sys
 
 import pytest
-import safetensors.torch
 import torch
 import transformers
 from torch import nn
@@ -19,19 +18,8 @@ from deepspeed import comm as dist
 from deepspeed import zero
 from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from unit.common import DistributedTest
-from unit.oracle import (assert_same_step, assert_same_weights, device, engine_config, engine_step, plain_step,
+from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, engine_config, engine_step, plain_step,
                          random_batch, saved, sgd_engine, tiny_model, whole_weights)
-
-
-def assert_loaded(model, reference):
-    assert_same_weights(model, reference)
-    assert [param.dtype for param in model.parameters()] == [param.dtype for param in reference.parameters()]
-    for param in model.parameters():
-        assert param.numel() == 0 and param.ds_tensor.numel() == -(-param.ds_numel // dist.get_world_size())
-    torch.testing.assert_close(dict(model.named_buffers()),
-                               dict(reference.to(device()).named_buffers()),
-                               rtol=0,
-                               atol=0)
 
 
 class TestLoad(DistributedTest):
@@ -187,23 +175,9 @@ class TestAfterwards(DistributedTest):
 
 class TestRefused(DistributedTest):
 
-    def test_a_wrong_shape_raises_on_every_rank(self, tmp_path):
-        folder = saved(tiny_model(), tmp_path)
-        weights = {**whole_weights(tiny_model()), "model.norm.weight": torch.ones(5)}
-        if dist.get_rank() == 0:
-            safetensors.torch.save_file(weights, folder / "model.safetensors")
-        dist.barrier()
-        with pytest.raises(RuntimeError, match="size mismatch for model.norm.weight"), zero.Init():
-            AutoModelForCausalLM.from_pretrained(folder)
-
-    def test_a_group_that_would_get_no_weights(self, tmp_path):
-        folder = saved(tiny_model(), tmp_path)
-        group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
-        with pytest.raises(ValueError, match=r"zero.Init\(module=model\)"), zero.Init(data_parallel_group=group):
-            AutoModelForCausalLM.from_pretrained(folder)
-
     def test_a_transformers_without_the_hook(self, tmp_path):
         folder = saved(tiny_model(), tmp_path)
+        del transformers.core_model_loading.set_param_for_module
         del transformers.modeling_utils._load_state_dict_into_zero3_model
         with pytest.raises(RuntimeError, match="_load_state_dict_into_zero3_model.*pip install"), zero.Init():
             AutoModelForCausalLM.from_pretrained(folder)

@@ -1,0 +1,98 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Waits for ranks without a collective, so that the ones that never come can be named."""
+
+import collections
+import os
+import socket
+import time
+from typing import Any
+
+import torch
+
+from deepspeed.utils import logger
+
+from . import comm
+
+PATIENCE_VARIABLE = "DS_LONE_RANK_TIMEOUT"
+_PATIENCE = 45.0
+
+_calls: collections.Counter = collections.Counter()
+
+
+def this_rank() -> str:
+    return f"rank {comm.get_rank()} ({socket.gethostname()})"
+
+
+class RollCall:
+    """One occasion on which the ranks of `group` meet. Each rank makes the same ones, in the same order.
+
+    Args:
+        what: the call that the ranks are in, as the user knows it.
+    """
+
+    def __init__(self, what: str, group: Any = None) -> None:
+        self._what, self._group = what, group or comm.get_world_group()
+        self._ranks = torch.distributed.get_process_group_ranks(self._group)
+        self._name = (what, self._group.group_name)
+        self._prefix = f"deepspeed/{what}/{_calls[self._name]}"
+        self._round = 0
+        _calls[self._name] += 1
+
+    @property
+    def _store(self) -> Any:
+        # MPI has none.
+        return torch.distributed.distributed_c10d._get_process_group_store(self._group)
+
+    def excuse(self, error: BaseException) -> None:
+        """This rank will not come. Whoever waits for it raises."""
+        try:
+            if self._store is not None:
+                self._store.set(f"{self._prefix}/excuse", f"{this_rank()}: {type(error).__name__}: {error}")
+        except (RuntimeError, KeyError):
+            logger.debug("The other ranks cannot be told of this error.", exc_info=True)
+
+    def wait(self, advice: str, *, first_rank_may_lead: bool) -> None:
+        """Return once all ranks are here. Raises at the process group's timeout.
+
+        Args:
+            advice: ends the warning and the error about absent ranks.
+            first_rank_may_lead: otherwise it gives up early if it is alone, which `if rank == 0` would explain.
+        """
+        store = self._store
+        if len(self._ranks) == 1 or store is None:
+            return
+        self._round += 1
+        prefix, excuse = f"{self._prefix}/{self._round}", f"{self._prefix}/excuse"
+        store.set(f"{prefix}/{comm.get_rank()}", "")
+        if store.add(f"{prefix}/count", 1) == len(self._ranks):
+            store.set(f"{prefix}/all", "")
+        timeout = store.timeout.total_seconds()
+        patience = min(float(os.environ.get(PATIENCE_VARIABLE, _PATIENCE)), timeout)
+        start, warned = time.monotonic(), False
+        while not store.check([f"{prefix}/all"]):
+            if store.check([excuse]):
+                raise RuntimeError(f"{self._what} failed on {store.get(excuse).decode()}\n{advice}")
+            waited = time.monotonic() - start
+            if waited >= (timeout if warned else patience) and (absent := self._absent(prefix)):
+                message = f"{self._what} has waited {waited:.0f} s for ranks {absent}. {advice}"
+                alone = comm.get_rank() == self._ranks[0] and len(absent) == len(self._ranks) - 1
+                if alone and not first_rank_may_lead:
+                    self._withdraw(prefix)
+                    raise RuntimeError(f"{message} If they are only slow, raise {PATIENCE_VARIABLE} (seconds).")
+                if waited >= timeout:
+                    self._withdraw(prefix)
+                    raise RuntimeError(message)
+                logger.warning(message)
+                warned = True
+            time.sleep(min(0.001 + waited / 20, 0.5))
+
+    def _absent(self, prefix: str) -> list[int]:
+        return [rank for rank in self._ranks if not self._store.check([f"{prefix}/{rank}"])]
+
+    def _withdraw(self, prefix: str) -> None:
+        """As if this rank had not come, so that a later call by all ranks works."""
+        self._store.add(f"{prefix}/count", -1)
+        self._store.delete_key(f"{prefix}/{comm.get_rank()}")
+        _calls[self._name] -= 1

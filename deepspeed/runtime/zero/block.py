@@ -1,0 +1,119 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""What one zero.Init does, beyond sharding each module, while it is the outermost `with` block."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from deepspeed.comm.roll_call import RollCall
+from deepspeed.runtime.zero import sharded_module, working_set
+from deepspeed.runtime.zero.meta_parameters import MetaModules
+from deepspeed.runtime.zero.pretrained import PretrainedLoader
+from deepspeed.runtime.zero.utils import is_zero_param
+
+
+class Block:
+    """
+    Args:
+        init: the zero.Init.
+        dtype_is_open: it was given no dtype and no config, so the dtype is from_pretrained's to choose.
+    """
+
+    def __init__(self, init: Any, dtype_is_open: bool) -> None:
+        self._init = init
+        self.meta_modules = MetaModules(init)
+        self.loader = PretrainedLoader(init, self, dtype_is_open)
+        self._scope = ExitStack()
+        self._replaced = ExitStack()
+        self._working_set: working_set.WorkingSet | None = None
+        self._late: list[tuple[nn.Module, str]] = []
+        self._depth = 0
+        self._built = WeakIdKeyDictionary()
+
+    def enter(self) -> None:
+        self.roll_call = RollCall("zero.Init", self._init.ds_process_group)
+        self._linear = torch.nn.functional.linear
+        with ExitStack() as scope:
+            self.loader.enter_block(scope)
+            self._working_set = scope.enter_context(working_set.opened(self._init.ds_process_group))
+            scope.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._note_parameter))
+            self._scope = scope.pop_all()
+
+    def exit(self, *error: Any) -> None:
+        try:
+            if error[0] is None:
+                with self._scope:
+                    self._finish()
+                return
+            self.roll_call.excuse(error[1])
+            # It otherwise outlives the block, for the engine.
+            torch.nn.functional.linear = self._linear
+            self._scope.__exit__(*error)
+        finally:
+            self._working_set, self._late = None, []
+            self.meta_modules.forget()
+
+    def replace(self, owner: type, name: str, value: Any) -> None:
+        """Until put_back(), which also lets an inherited attribute be inherited again."""
+        self._replaced.enter_context(mock.patch.object(owner, name, value))
+
+    def put_back(self) -> None:
+        self._replaced.close()
+
+    def suspend(self) -> None:
+        """For deepspeed.initialize inside the block. Training may follow there, so only constructors are watched."""
+        with self._scope:
+            self._finish()
+        self._working_set = None
+
+    @contextmanager
+    def constructing(self, module: nn.Module) -> Iterator[None]:
+        """Around the constructor of `module`."""
+        first_id, is_outermost = type(self._init).param_id, self._depth == 0
+        watching = ExitStack()
+        if self._working_set is None and is_outermost:
+            active = watching.enter_context(working_set.WorkingSet(self._init.ds_process_group).installed())
+        else:
+            active = self._working_set
+        with watching:
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+            self._shard_late_parameters()
+            with working_set.paused():
+                self.loader.before_sharding(module)
+                self._init._post_init_method(module)
+            if not self.loader.expects_checkpoint:
+                self.meta_modules.add(module)
+            sharded_module.adopt(module)
+            self._built[module] = True
+            # A module without parameters, such as a loss, may be built on one rank alone.
+            if active and is_outermost and type(self._init).param_id != first_id:
+                active.settle(finally_=active is not self._working_set)
+
+    def _finish(self) -> None:
+        self._shard_late_parameters()
+        self.meta_modules.shard()
+
+    def _note_parameter(self, module: nn.Module, name: str, _param: Any) -> None:
+        """One that is given to a finished module is sharded a little later: accelerate may yet rebuild it."""
+        if sharded_module.is_adopted(module) or module in self._built:
+            self._shard_late_parameters()
+            self._late.append((module, name))
+
+    def _shard_late_parameters(self) -> None:
+        late, self._late = self._late, []
+        for module, name in late:
+            param = module._parameters.get(name)
+            if param is not None and not (is_zero_param(param) or param.is_meta):
+                self._init._convert_to_zero_parameters([param], apply_init_dtype=True)
+                sharded_module.adopt(module)

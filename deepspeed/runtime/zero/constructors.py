@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Gives torch's tensor constructors the device and dtype of a zero.Init, without changing what they mean."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from deepspeed.runtime.zero.meta_parameters import default_device_is_meta
+
+# These make the same values in every floating type, or random ones.
+_ANY_DTYPE = ("empty", "zeros", "ones", "eye")
+
+
+def construct(function: Callable, dtype: torch.dtype | None, device: torch.device | None, args: tuple,
+              kwargs: dict) -> torch.Tensor:
+    if kwargs.get("out") is not None:
+        return function(*args, **kwargs)
+    if kwargs.get("device") is None and device is not None and not default_device_is_meta():
+        kwargs["device"] = device
+    # What is computed from a range, such as RoPE's frequencies, needs its precision even where the range does not.
+    if dtype is None or kwargs.get("dtype") is not None or function.__name__ == "arange":
+        return function(*args, **kwargs)
+    if function.__name__ in _ANY_DTYPE:
+        return function(*args, **{**kwargs, "dtype": dtype})
+    return _cast(function(*args, **kwargs), dtype, may_round=function.__name__ == "randn")
+
+
+def new_tensor(cls: type, dtype: torch.dtype | None, device: torch.device | None, args: tuple,
+               kwargs: dict) -> torch.Tensor:
+    """torch.Tensor(...), which takes sizes, values, or a tensor to alias."""
+    new = torch.Tensor.__mro__[1].__new__
+    if cls is not torch.Tensor or (args and isinstance(args[0], (torch.Tensor, torch.UntypedStorage))):
+        return new(cls, *args, **kwargs)
+    if len(args) == 1 and hasattr(args[0], "__len__") and not isinstance(args[0], torch.Size):
+        values = torch.as_tensor(args[0], dtype=torch.get_default_dtype(), device="cpu")
+        tensor = values.to(kwargs.get("device") or device or values.device)
+        return tensor if dtype is None else _cast(tensor, dtype, may_round=False)
+    return torch.empty(*(args or (0, )), **kwargs)
+
+
+def _cast(tensor: Any, dtype: torch.dtype, may_round: bool) -> torch.Tensor:
+    if tensor.is_floating_point() and tensor.dtype != dtype:
+        cast = tensor.data.to(dtype)
+        if may_round or tensor.is_meta or torch.equal(cast.to(tensor.dtype), tensor.data):
+            tensor.data = cast
+    return tensor

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""copy.deepcopy of sharded parameters, and of modules that an engine runs."""
+
+import copy
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+import deepspeed
+from deepspeed.runtime.zero import shards, working_set
+
+_INHERITED = ("ds_zero_partition_process_group", "ds_dtype_is_open", "ds_was_meta")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
+_ENGINE_STATE = ("__deepcopy__", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_grads_remaining", "ds_id",
+                 "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn")
+
+
+def copy_parameter(param: Any, memo: dict) -> nn.Parameter:
+    """A sharded copy, or a whole one of a parameter that the program has gathered."""
+    with working_set.collective([param]):
+        if shards.is_gathered_by_user(param):
+            return type(param).__deepcopy__(param, memo)
+        outline = torch.empty(param.ds_shape, dtype=param.dtype, device="meta")
+        twin: Any = torch.Tensor._make_subclass(type(param), outline, param.requires_grad)
+        vars(twin).update({key: value for key, value in vars(param).items() if key in _INHERITED})
+        if shards.is_in_memory(param) and param.ds_zero_param_process_group is None:
+            twin.ds_is_lone = not working_set.serves(param)
+            shards.shard(param.ds_init, twin, lambda out, _: out.copy_(param.ds_tensor[:len(out)]))
+        else:
+            with deepspeed.zero.GatheredParameters(param):
+                shards.shard(param.ds_init, twin, shards.source_of(param))
+        return twin
+
+
+def copy_without_engine(module: nn.Module, memo: dict) -> nn.Module:
+    """The engine's hooks would gather the original's parameters for the copy, and count its steps."""
+    from deepspeed.runtime.zero.sharded_module import watch_forward
+
+    state = vars(module)
+    plain = {key: value for key, value in state.items() if key not in _ENGINE_STATE}
+    plain["_parameters"] = dict(module._parameters.items())
+    for name in _HOOKS:
+        plain[name] = type(state[name])((key, hook) for key, hook in state[name].items() if not _is_ours(hook))
+    if not hasattr(type(module), "__deepcopy__"):
+        # A wrapper such as peft's would otherwise answer with that of the module inside it.
+        plain["__deepcopy__"] = None
+    object.__setattr__(module, "__dict__", plain)
+    try:
+        twin = copy.deepcopy(module, memo)
+    finally:
+        object.__setattr__(module, "__dict__", state)
+    vars(twin).pop("__deepcopy__", None)
+    if any(map(shards.is_placeholder, twin.parameters())):
+        watch_forward(twin)
+    return twin
+
+
+def leave_engine_out_of_copies(root: nn.Module) -> None:
+    for module in root.modules():
+        vars(module)["__deepcopy__"] = functools.partial(copy_without_engine, module)
+
+
+def _is_ours(hook: Any) -> bool:
+    return (getattr(hook, "__module__", None) or "").startswith("deepspeed.")

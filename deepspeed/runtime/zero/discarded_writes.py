@@ -1,0 +1,41 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The sanity check for writes inside a GatheredParameters that has no modifier_rank."""
+
+import zlib
+from typing import Any
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.utils.debug import param_names
+
+
+class WriteCheck:
+
+    def __init__(self, params: list[Any]) -> None:
+        self._params = params
+        self._before = list(map(_state, params))
+
+    def complaint(self) -> str | None:
+        """A collective. What to raise on every rank, if any rank has written."""
+        written = [_state(param) != before for param, before in zip(self._params, self._before, strict=True)]
+        votes = torch.tensor(written, dtype=torch.int32, device=get_accelerator().current_device_name())
+        dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._params[0].ds_process_group)
+        names = [_name(param) for param, vote in zip(self._params, votes.tolist(), strict=True) if vote]
+        if not names:
+            return None
+        return (f"Detected in-place modification of {', '.join(names)} inside GatheredParameters with "
+                "modifier_rank=None, which discards it. Pass modifier_rank=0 to keep the values of rank 0.")
+
+
+def _state(param: Any) -> tuple:
+    # A write through .data or numpy leaves the version as it is.
+    content = param.data.reshape(-1).view(torch.uint8).cpu().numpy()
+    return param._version, param.data_ptr(), zlib.crc32(content)
+
+
+def _name(param: Any) -> str:
+    return param_names[param] if param in param_names else f"a parameter of shape {tuple(param.ds_shape)}"

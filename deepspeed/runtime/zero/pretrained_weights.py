@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Puts the weights of a from_pretrained call into shards. transformers decides which goes where."""
+
+import gc
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed import comm as dist
+from deepspeed.runtime.utils import view_as_uint8
+from deepspeed.runtime.zero import meta_parameters, shards, working_set
+from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
+from deepspeed.runtime.zero.utils import is_zero_param
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    """Building a model makes enough lasting objects to set off a full collection, which takes longer than it does."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class PretrainedWeights:
+    """The half of hf_internals.shard_loading that knows of ZeRO."""
+
+    def __init__(self, init: Any) -> None:
+        self._init = init
+        self._group = init.ds_process_group
+        self.device = init.local_device
+
+    @property
+    def is_constructing(self) -> bool:
+        return self._init.block.loader.expects_checkpoint
+
+    @contextmanager
+    def reading(self, model: nn.Module, files: list[str] | None, state_dict: dict | None,
+                load_file: Callable[[str], dict]) -> Iterator[dict[str, Any]]:
+        """Yields the checkpoint's tensors by key, unread."""
+        for param in model.parameters():
+            if param.is_meta and param in meta_parameters.init_dtypes:
+                param.data = param.data.to(meta_parameters.init_dtypes.pop(param))
+        with without_garbage_collection():
+            checkpoint = SharedCheckpoint(files, state_dict, load_file, self._group)
+            with working_set.opened(self._group), checkpoint as tensors:
+                yield tensors
+
+    def is_sharded(self, param: Any) -> bool:
+        """Or will be."""
+        return isinstance(param, nn.Parameter) and (param.is_meta or is_zero_param(param))
+
+    def write(self, param: Any, tensor: Any) -> None:
+        with working_set.paused():
+            source = shards.source_of(tensor) if torch.is_tensor(tensor) else tensor.source()
+            if param.is_meta:
+                shards.shard(self._init, param, source)
+            else:
+                shards.overwrite(param, source)
+
+    @contextmanager
+    def completing(self, model: nn.Module, to_be_tied: Collection[str], missing: Collection[str]) -> Iterator[None]:
+        """Around the model's own initialisation of what the checkpoint lacks, and the tying of its weights."""
+        with working_set.opened(self._group):
+            self._allocate(model, skip=to_be_tied)
+            if any(buffer.is_meta for buffer in model.buffers()):
+                meta_parameters.prepare_meta_module(model, self.device)
+            before = set(model.parameters())
+            yield
+            self._allocate(model, skip=())
+        # Its reference cycles would keep the shard of a head that has been tied until the next garbage collection.
+        for param in before.difference(model.parameters()):
+            if shards.is_placeholder(param):
+                vars(param).update(ds_tensor=None, ds_secondary_tensor=None)
+        for name, buffer in model.named_buffers():
+            if name in missing:
+                values = buffer.to(self.device).contiguous()
+                dist.broadcast(view_as_uint8(values), dist.get_global_rank(self._group, 0), self._group)
+                buffer.copy_(values)
+
+    def are_equal(self, first: Any, second: Any) -> bool:
+        if not all(shards.is_placeholder(param) and shards.is_in_memory(param) for param in (first, second)):
+            return torch.equal(first, second)
+        with working_set.collective([first, second]):
+            same = first.ds_shape == second.ds_shape and torch.equal(first.ds_tensor,
+                                                                     second.ds_tensor.to(first.ds_tensor.device))
+            vote = torch.tensor([same], dtype=torch.int32, device=self.device)
+            dist.all_reduce(vote, op=dist.ReduceOp.MIN, group=self._group)
+            return bool(vote)
+
+    def _allocate(self, model: nn.Module, skip: Collection[str]) -> None:
+        with working_set.paused():
+            for name, param in model.named_parameters():
+                if param.is_meta and name not in skip:
+                    meta_parameters.shard_unfilled(self._init, param)

@@ -1,0 +1,193 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Keeps a module's methods working, or honest, once its parameters are placeholders."""
+
+import functools
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.comm.roll_call import RollCall
+from deepspeed.runtime.hf_internals import loading, names
+from deepspeed.runtime.utils import view_as_uint8
+from deepspeed.runtime.zero import copies, meta_parameters, shards, working_set
+from deepspeed.runtime.zero.utils import is_zero_param
+
+_NO_ENGINE = ("This model's parameters are sharded by ZeRO-3, and no engine gathers them for a forward. Call "
+              "deepspeed.initialize(model=model, config=...) first (inference needs no optimizer), or run it inside "
+              "deepspeed.zero.GatheredParameters(model.parameters()).")
+_LOAD_ON_EVERY_RANK = (
+    "Each rank takes its own shard from the state dict, so call load_state_dict on every rank. To "
+    "load on rank 0 alone, do it inside deepspeed.zero.GatheredParameters(params, modifier_rank=0).")
+
+_trained: weakref.WeakSet = weakref.WeakSet()
+_placeholders_are_expected = False
+# torch passes one list of errors through a whole load_state_dict call, so it tells the calls apart.
+_latest_load: list | None = None
+
+
+def adopt(root: nn.Module) -> None:
+    for module in root.modules():
+        if not is_adopted(module) and (next(module.parameters(), None) is not None
+                                       or any(buffer.is_meta for buffer in module.buffers())):
+            vars(module)["_ds_adopted"] = True
+            module._register_load_state_dict_pre_hook(_load_into_shards, with_module=True)
+            watch_forward(module)
+            _guard_resizing(module)
+
+
+def is_adopted(module: nn.Module) -> bool:
+    return "_ds_adopted" in vars(module)
+
+
+def watch_forward(module: nn.Module) -> None:
+    # It only explains a failure, since a forward may gather its parameters itself.
+    if _explain_failure not in module._forward_hooks.values():
+        module.register_forward_hook(_explain_failure, always_call=True)
+
+
+@contextmanager
+def expecting_placeholders() -> Iterator[None]:
+    """A ZeRO-3 checkpoint's module state holds placeholders, and the weights come from its other files."""
+    global _placeholders_are_expected
+    _placeholders_are_expected = True
+    try:
+        yield
+    finally:
+        _placeholders_are_expected = False
+
+
+class EngineClaim:
+    """Marks a model as an engine's until remove()."""
+
+    def __init__(self, engine: Any, trains: bool) -> None:
+        root = engine.module
+        self._modules = list(root.modules())
+        self._params: list[Any] = [param for param in root.parameters() if is_zero_param(param)]
+        self._engine = weakref.ref(engine)
+        if trains or self._params:
+            _trained.update(self._modules)
+            for module in self._modules:
+                _guard_resizing(module)
+        if not self._params:
+            return
+        _refuse_uneven_loads(engine)
+        adopt(root)
+        copies.leave_engine_out_of_copies(root)
+        for param in self._params:
+            param.ds_engine = self._engine
+            param.ds_enable_sanity_checks |= engine.is_sanity_checks_enabled()
+        for module in self._modules:
+            for key in [key for key, hook in module._forward_hooks.items() if hook is _explain_failure]:
+                del module._forward_hooks[key], module._forward_hooks_always_called[key]
+
+    def remove(self) -> None:
+        # A newer engine may have the model by now.
+        if any(getattr(param, "ds_engine", None) is not self._engine for param in self._params):
+            return
+        for param in self._params:
+            del param.ds_engine
+        for module in self._modules:
+            _trained.discard(module)
+            if self._params and is_adopted(module):
+                watch_forward(module)
+
+
+def _explain_failure(module: nn.Module, _inputs: Any, _output: Any) -> None:
+    error = sys.exc_info()[1]
+    # An error that the caller of this forward is handling was last seen in another frame.
+    if error is None or error.__traceback__ is None or error.__traceback__.tb_frame is not sys._getframe(1):
+        return
+    idle = any(shards.is_placeholder(param) and not working_set.serves(param) for param in module.parameters())
+    if idle and _NO_ENGINE not in str(error):
+        error.args = (f"{_NO_ENGINE} The forward failed with: {error}", )
+
+
+def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, _metadata: Any, _strict: bool, _missing: list,
+                      _unexpected: list, errors: list[str]) -> None:
+    meta_parameters.before_load(module, state_dict, prefix)
+    params: dict[str, Any] = module._parameters
+    for name, param in params.items():
+        key = prefix + name
+        if not (is_zero_param(param) and torch.is_tensor(value := state_dict.get(key))):
+            continue
+        if value.shape == (0, ):
+            if param.ds_numel and not _placeholders_are_expected:
+                errors.append(f"{key} is an empty ZeRO-3 placeholder, as state_dict() of a sharded model returns. "
+                              "Load whole tensors, or use engine.load_checkpoint or copy.deepcopy(model).")
+        elif working_set.serves(param) or shards.is_gathered_by_user(param) or hasattr(param, "weight_quantized"):
+            continue
+        elif value.shape != param.ds_shape and (value.shape, param.ds_shape) != ((1, ), ()):
+            errors.append(f"size mismatch for {key}: the state dict has shape {tuple(value.shape)}, and the model "
+                          f"{tuple(param.ds_shape)}.")
+        elif value.is_meta:
+            errors.append(f"{key} is on the meta device in the state dict. {_LOAD_ON_EVERY_RANK}")
+        else:
+            _overwrite(param, value, errors)
+        # What is left for torch is to copy, or assign, the parameter to itself.
+        state_dict[key] = param
+
+
+def _overwrite(param: Any, value: torch.Tensor, call: list) -> None:
+    global _latest_load
+    if hasattr(param, "ds_engine"):
+        if _latest_load is not call:
+            _latest_load = call
+            RollCall("load_state_dict", param.ds_process_group).wait(_LOAD_ON_EVERY_RANK, first_rank_may_lead=False)
+        if param.ds_status is deepspeed.zero.ZeroParamStatus.INFLIGHT:
+            param.ds_engine().empty_partition_cache()
+    elif not hasattr(param, "ds_was_meta"):
+        param.ds_loads = getattr(param, "ds_loads", 0) + 1
+    shards.overwrite(param, shards.source_of(value))
+
+
+def _refuse_uneven_loads(engine: Any) -> None:
+    """Before there is an engine ranks may load in turns, to spare host memory, so they are compared only now."""
+    params = dict(engine.module.named_parameters())
+    counts = torch.tensor([vars(param).pop("ds_loads", 0) for param in params.values()], device=engine.device)
+    extremes = torch.stack([counts, -counts])
+    dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=engine.seq_data_parallel_group)
+    if uneven := [name for name, gap in zip(params, extremes.sum(0).tolist(), strict=True) if gap]:
+        raise RuntimeError(f"{uneven[0]} was loaded on only some ranks. {_LOAD_ON_EVERY_RANK}")
+
+
+def _guard_resizing(module: nn.Module) -> None:
+    if isinstance(module, names.model_base_class() or ()):
+        vars(module).setdefault("resize_token_embeddings", functools.partial(_resize_token_embeddings, module))
+
+
+def _resize_token_embeddings(model: Any,
+                             new_num_tokens: int | None = None,
+                             pad_to_multiple_of: int | None = None,
+                             *args: Any,
+                             **kwargs: Any) -> Any:
+    resize = functools.partial(
+        type(model).resize_token_embeddings, model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
+    if model in _trained:
+        table = model.get_input_embeddings()
+        rows = getattr(table.weight, "ds_shape", table.weight.shape)[0]
+        wanted = rows if new_num_tokens is None else new_num_tokens
+        if wanted + -wanted % (pad_to_multiple_of or 1) == rows:
+            return table
+        raise RuntimeError("Call resize_token_embeddings before deepspeed.initialize, and before you build the "
+                           "optimizer: the engine would neither train nor save the new embeddings.")
+    sharded = next(filter(is_zero_param, model.parameters()), None)
+    if sharded is None:
+        return resize()
+    before, group = set(model.parameters()), sharded.ds_process_group
+    with loading.told_of_zero3(), working_set.opened(group):
+        table = resize()
+    # The new tables stay whole until deepspeed.initialize, because scripts go on to edit the added rows.
+    for param in model.parameters():
+        if param not in before and not is_zero_param(param) and not param.is_meta:
+            with working_set.collective([sharded]):
+                dist.broadcast(view_as_uint8(param.data), dist.get_global_rank(group, 0), group)
+    return table

@@ -1,0 +1,147 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Opens one checkpoint on all ranks of a group. They read it themselves if they can, and fail together."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.roll_call import this_rank
+from deepspeed.runtime.zero import stored_tensors
+from deepspeed.runtime.zero.shards import Source, source_of
+from deepspeed.utils import logger
+
+_SAMPLES = 64
+
+
+@dataclass
+class HeldTensor:
+    """One that is in memory already."""
+    path: str
+    key: str
+    outline: torch.Tensor
+
+    def source(self) -> Source:
+        return source_of(self.outline)
+
+    def whole(self) -> torch.Tensor:
+        return self.outline.detach().clone()
+
+    def sample(self) -> bytes:
+        return repr(self.outline.reshape(-1)[:32].tolist()).encode()
+
+
+@dataclass
+class RelayedTensor:
+    """One that a single rank reads and broadcasts, so reading it is a collective."""
+    path: str
+    key: str
+    outline: torch.Tensor
+    checkpoint: "SharedCheckpoint"
+
+    def source(self) -> Source:
+        return source_of(self.whole())
+
+    def whole(self) -> torch.Tensor:
+        return self.checkpoint.relay(self)
+
+
+class SharedCheckpoint:
+    """A context. An error inside it on any rank is raised at its end on all.
+
+    Args:
+        state_dict: given in place of `files`. Only rank 0's values count.
+        load_file: reads a file that stored_tensors cannot.
+    """
+
+    def __init__(self, files: list[str] | None, state_dict: dict | None, load_file: Callable[[str], dict],
+                 group: Any) -> None:
+        self._group = group
+        self._own: dict[str, Any] = {}
+        self._error: BaseException | None = None
+        fingerprint, unseen = None, None
+        try:
+            if state_dict is not None:
+                self._own = _held("the state_dict", state_dict)
+            else:
+                for path in map(str, files or ()):
+                    self._own.update(stored_tensors.index(path) or _loaded(path, load_file))
+            fingerprint = "" if state_dict is not None else _fingerprint(self._own)
+        except (FileNotFoundError, PermissionError) as error:
+            unseen = f"{this_rank()} cannot open {error.filename}"
+        except Exception as error:
+            self._error = error
+        fingerprints, complaints = zip(*self._agree((fingerprint, unseen)), strict=True)
+        unseen = next(filter(None, complaints), None)
+        if all(complaints):
+            raise FileNotFoundError(f"No rank can read the whole checkpoint: {unseen}.")
+        self.tensors = self._own
+        if state_dict is not None or len(set(fingerprints)) > 1:
+            self._reader = dist.get_global_rank(group, complaints.index(None))
+            self.tensors = self._relayed()
+            if state_dict is None and dist.get_rank() == self._reader:
+                logger.warning(f"{unseen or 'The ranks see different checkpoints'}. Rank {self._reader} reads the "
+                               "weights and sends them. Loading is faster if every node has the same files.")
+
+    def __enter__(self) -> dict[str, Any]:
+        return self.tensors
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        if error is None or isinstance(error, Exception):
+            self._error = self._error or error
+            self._agree(None)
+
+    def relay(self, tensor: RelayedTensor) -> torch.Tensor:
+        values = torch.empty_like(tensor.outline, device=get_accelerator().current_device_name())
+        if dist.get_rank() == self._reader:
+            # The others are waiting, so the error is kept for the end.
+            try:
+                self._own[tensor.key].source()(values.view(-1), 0) if values.numel() else None
+            except Exception as error:
+                self._error = self._error or error
+        dist.broadcast(values.view(-1).view(torch.uint8), self._reader, self._group)
+        return values
+
+    def _relayed(self) -> dict[str, RelayedTensor]:
+        listing = [[(own.path, key, own.outline.shape, own.outline.dtype) for key, own in self._own.items()]]
+        dist.broadcast_object_list(listing, self._reader, self._group)
+        return {
+            key: RelayedTensor(path, key, torch.empty(shape, dtype=dtype, device="meta"), self)
+            for path, key, shape, dtype in listing[0]
+        }
+
+    def _agree(self, report: Any) -> list:
+        """Every rank's report, unless one has an error."""
+        failure = self._error and f"on {this_rank()}: {self._error}"
+        gathered: list = [None] * dist.get_world_size(self._group)
+        dist.all_gather_object(gathered, (failure, report), group=self._group)
+        if failure := failure or next((failure for failure, _ in gathered if failure), None):
+            raise RuntimeError(f"Loading the checkpoint failed {failure}") from self._error
+        return [report for _, report in gathered]
+
+
+def _loaded(path: str, load_file: Callable[[str], dict]) -> dict[str, HeldTensor]:
+    try:
+        return _held(path, load_file(path))
+    except Exception as error:
+        raise ValueError(f"{path} cannot be read: {error}") from error
+
+
+def _held(path: str, state_dict: dict) -> dict[str, HeldTensor]:
+    return {key: HeldTensor(path, key, value) for key, value in state_dict.items() if torch.is_tensor(value)}
+
+
+def _fingerprint(tensors: dict[str, Any]) -> str:
+    """Nodes with different revisions of a model would otherwise each supply a part of it."""
+    digest = hashlib.sha256()
+    for number, (key, tensor) in enumerate(sorted(tensors.items())):
+        digest.update(f"{key} {tuple(tensor.outline.shape)} {tensor.outline.dtype}".encode())
+        if number % -(-len(tensors) // _SAMPLES) == 0:
+            digest.update(tensor.sample())
+    return digest.hexdigest()

@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""What a call that a TorchFunctionMode sees needs from its tensors."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+class Need(enum.Enum):
+    NOTHING = enum.auto()
+    SHAPE = enum.auto()
+    # It returns the tensor itself if there is nothing to convert.
+    VALUES_UNLESS_SAME = enum.auto()
+    VALUES = enum.auto()
+
+
+_NAMES = {
+    Need.NOTHING:
+    "requires_grad_ is_floating_point is_complex is_signed is_inference is_pinned is_shared element_size get_device "
+    "register_hook register_post_accumulate_grad_hook _has_compatible_shallow_copy_type _is_view __hash__ __dir__ "
+    "__repr__",
+    Need.SHAPE:
+    "shape.__get__ ndim.__get__ nbytes.__get__ size dim ndimension numel nelement stride is_contiguous __len__",
+    Need.VALUES_UNLESS_SAME:
+    "to cpu cuda half bfloat16 float",
+    Need.VALUES:
+    "data.__get__ data.__set__ T.__get__ mT.__get__ H.__get__ mH.__get__ real.__get__ imag.__get__",
+}
+_NEEDS = {name: need for need, names in _NAMES.items() for name in names.split()}
+_ACCESSORS = ("__get__", "__set__", "__delete__")
+
+
+def name_of(function: Callable) -> str:
+    name = getattr(function, "__name__", "")
+    return f"{getattr(getattr(function, '__self__', None), '__name__', '')}.{name}" if name in _ACCESSORS else name
+
+
+@functools.lru_cache(maxsize=1024)
+def need_of(function: Callable) -> Need:
+    name = name_of(function)
+    return _NEEDS.get(name, Need.NOTHING if name.endswith(_ACCESSORS) else Need.VALUES)
+
+
+def tensors_in(values: Iterable) -> list[Any]:
+    """Several times faster than pytree, which matters when every call is seen."""
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += tensors_in(value)
+    return found
+
+
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Unlike its __exit__, this allows for modes that were entered later and are still on."""
+    with modes_off() as stack:
+        stack[:] = [other for other in stack if other is not mode]
+
+
+@contextmanager
+def modes_off() -> Iterator[list]:
+    """Unlike DisableTorchFunction, this leaves tensor subclasses as they are."""
+    stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield stack
+    finally:
+        for mode in reversed(stack):
+            torch.overrides._push_mode(mode)

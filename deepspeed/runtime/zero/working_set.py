@@ -1,0 +1,237 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Lets ordinary PyTorch code use sharded parameters: each is gathered when touched, and soon sharded again.
+
+Gathering takes all ranks, but code such as `if rank == 0` touches a parameter on only some. So every collective of
+zero.Init starts with a meeting, in which ranks that need nothing serve those that do. As everywhere in zero.Init,
+rank 0's values are the ones that are kept.
+"""
+
+import collections
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.utils import view_as_uint8
+from deepspeed.runtime.zero import shards
+from deepspeed.runtime.zero.torch_calls import Need, modes_off, name_of, need_of, remove_mode, tensors_in
+from deepspeed.runtime.zero.utils import is_quantized_partition
+
+# A weight and its bias are often used in turns.
+_KEPT = 2
+
+_current: "WorkingSet | None" = None
+_by_serial: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
+_counters: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
+
+
+def enrol(param: Any, *, lone: bool = False) -> None:
+    """Number a parameter alike on all ranks of its group. A `lone` one may exist on this rank only."""
+    param.ds_serial = 2 * next(_counters[param.ds_process_group, lone]) + lone
+    _by_serial[param.ds_process_group, param.ds_serial] = param
+
+
+def serves(param: Any) -> bool:
+    """An engine gathers its parameters itself, and the INT4 ones of ZeRO-Inference do not hold their values."""
+    attributes = vars(param)
+    return (_current is not None and "ds_serial" in attributes and "ds_engine" not in attributes
+            and "weight_quantized" not in attributes)
+
+
+@contextmanager
+def opened(group: Any) -> Iterator["WorkingSet"]:
+    """All ranks of `group` enter and leave together."""
+    working_set, is_new = _current or WorkingSet(group), _current is None
+    with working_set.installed() if is_new else nullcontext():
+        yield working_set
+        working_set.settle(finally_=is_new)
+
+
+def paused() -> Any:
+    """A context for code that means the placeholder."""
+    return nullcontext() if _current is None else modes_off()
+
+
+@contextmanager
+def collective(params: Collection[Any]) -> Iterator[None]:
+    """For DeepSpeed's own collectives on `params`, which leave the working set first."""
+    if _current is None or _current.in_collective or not any(map(_current.shares_group, params)):
+        yield
+        return
+    with modes_off(), mock.patch.object(_current, "in_collective", True):
+        _current.meet()
+        _current.release(params)
+        yield
+
+
+class WorkingSet(TorchFunctionMode):
+    """The few parameters that are whole for now. It is the same on all ranks."""
+
+    def __init__(self, group: Any) -> None:
+        super().__init__()
+        self._group = group
+        self._whole: dict[int, Any] = {}
+        self.in_collective = False
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        global _current
+        with ExitStack() as undo:
+            undo.enter_context(mock.patch.object(nn.Module, "_save_to_state_dict", self._with_stand_ins()))
+            undo.enter_context(mock.patch.object(nn.Parameter, "__new__", self._new_parameter()))
+            _current = self.__enter__()
+            try:
+                yield
+            finally:
+                _current = None
+                remove_mode(self)
+                # Some are left after an error, when the other ranks may be anywhere.
+                while self._whole:
+                    _shard_again(self._whole.popitem()[1], from_rank_0=False)
+
+    def shares_group(self, param: Any) -> bool:
+        return not hasattr(param, "ds_engine") and getattr(param, "ds_process_group", None) is self._group
+
+    def settle(self, finally_: bool = False) -> None:
+        """A collective. Shards all that is not in use, or with `finally_` all."""
+        with modes_off():
+            self.meet()
+            self.release(list(self._whole.values()) if finally_ else ())
+
+    def meet(self) -> None:
+        """Serve other ranks until all have come."""
+        while self._round(None, ()):
+            pass
+
+    def release(self, params: Iterable[Any]) -> None:
+        for param in params:
+            if self._whole.get(serial := getattr(param, "ds_serial", -1)) is param:
+                _shard_again(self._whole.pop(serial), from_rank_0=True)
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        if (need := need_of(function)) is Need.NOTHING:
+            return function(*args, **kwargs)
+        params = [param for param in map(_meant, tensors_in((*args, *kwargs.values()))) if serves(param)]
+        if not params:
+            return function(*args, **kwargs)
+        if need is Need.SHAPE:
+            args, kwargs = tree_map(_shape_only, (args, kwargs))
+            return function(*args, **kwargs)
+        if args and shards.is_placeholder(args[0]) and _changes_nothing(function, need, args, kwargs):
+            return args[0]
+        self._gather(params)
+        args, kwargs = tree_map(_with_values, (args, kwargs))
+        if name_of(function) == "data.__set__" and _keeps_its_dtype(*args):
+            args = (args[0], args[1].to(args[0].dtype))
+        return function(*args, **kwargs)
+
+    def _gather(self, params: list[Any]) -> None:
+        with modes_off(), mock.patch.object(self, "in_collective", True):
+            for param in params:
+                if shards.is_placeholder(param) and not self.shares_group(param):
+                    raise RuntimeError("This zero.Init uses a parameter that was sharded over another process group. "
+                                       "Do so inside deepspeed.zero.GatheredParameters.")
+                while shards.is_placeholder(param):
+                    self._round(param, params)
+
+    def _round(self, wanted: Any, in_use: Collection[Any]) -> bool:
+        """Gather one parameter that some rank wants, and make room for it. Returns whether there was one."""
+        whole, used = list(self._whole.values()), set(map(id, in_use))
+        ballot = [-1 if wanted is None else wanted.ds_serial]
+        for param in whole:
+            ballot += [id(param) in used or _has_alias(param), param.numel(), -param.numel()]
+        votes = torch.tensor(ballot, dtype=torch.int64, device=get_accelerator().current_device_name())
+        dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._group)
+        serial, *states = votes.tolist()
+        if any(most != -least for most, least in zip(states[1::3], states[2::3], strict=True)):
+            raise RuntimeError("The ranks gave a sharded parameter different sizes. Resize it alike on every rank.")
+        idle = [param for param, busy in zip(whole, states[::3], strict=True) if not busy]
+        self.release(idle if serial < 0 else idle[:max(0, len(whole) + 1 - _KEPT)])
+        if serial >= 0:
+            param = self._whole[serial] = _by_serial[self._group, serial]
+            with mock.patch.object(self, "in_collective", True):
+                param.all_gather()
+        return serial >= 0
+
+    def _with_stand_ins(self) -> Callable:
+        """A state dict would otherwise hold the whole model, and be a collective."""
+        save = nn.Module._save_to_state_dict
+
+        def save_stand_ins(module: nn.Module, destination: dict, prefix: str, keep_vars: bool) -> None:
+            with modes_off():
+                save(module, destination, prefix, keep_vars)
+            for key, param in module._parameters.items():
+                if shards.is_placeholder(param) and serves(param) and not keep_vars:
+                    destination[prefix + key].ds_stands_for = param
+
+        return save_stand_ins
+
+    def _new_parameter(self) -> Any:
+        """The one use of a tensor that torch does not show to a mode."""
+        new = nn.Parameter.__new__
+
+        def new_parameter(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if torch.is_tensor(data) and serves(_meant(data)):
+                data = data.detach()
+            return new(cls, data, *args, **kwargs)
+
+        return staticmethod(functools.wraps(new)(new_parameter))
+
+
+def _meant(tensor: Any) -> Any:
+    return vars(tensor).get("ds_stands_for", tensor)
+
+
+def _with_values(leaf: Any) -> Any:
+    return _meant(leaf).detach() if torch.is_tensor(leaf) and _meant(leaf) is not leaf else leaf
+
+
+def _shape_only(leaf: Any) -> Any:
+    if not (torch.is_tensor(leaf) and serves(param := _meant(leaf))):
+        return leaf
+    return torch.empty(param.ds_shape, dtype=param.dtype, device="meta") if shards.is_placeholder(param) else param
+
+
+def _changes_nothing(function: Callable, need: Need, args: tuple, kwargs: dict) -> bool:
+    """As in module.to(device) where it already is."""
+    if name_of(function) == "data.__set__":
+        return args[1] is args[0]
+    return need is Need.VALUES_UNLESS_SAME and function(*args, **kwargs) is args[0]
+
+
+def _keeps_its_dtype(param: Any, values: torch.Tensor) -> bool:
+    return (serves(param) and param.is_floating_point() and values.is_floating_point()
+            and deepspeed.zero.DeepSpeedTensorOverride.dtype in (param.ds_init.tensor_overrides or ()))
+
+
+def _has_alias(param: Any) -> bool:
+    """A view or a .data that the program still holds, through which it may yet write."""
+    # The parameter and the storage object that is made here are two users.
+    return param.numel() > 0 and torch._C._storage_Use_Count(param.untyped_storage()._cdata) > 2
+
+
+def _shard_again(param: Any, from_rank_0: bool) -> None:
+    if shards.is_placeholder(param):
+        return
+    param.data = param.data.to(param.ds_init.local_device).contiguous()
+    retyped = param.dtype != param.ds_tensor.dtype and not is_quantized_partition(param.ds_tensor)
+    if retyped or param.shape != param.ds_shape:
+        param.ds_init._convert_to_deepspeed_param(param)
+    if from_rank_0:
+        group = param.ds_process_group
+        dist.broadcast(view_as_uint8(param.data), dist.get_global_rank(group, 0), group)
+    param.partition(has_been_updated=True)
