@@ -1,0 +1,148 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Runs a function on fresh ranks with either this fork or the pristine release, and measures what it costs."""
+
+import multiprocessing
+import os
+import socket
+import statistics
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+BUILD = Path(__file__).resolve().parents[1] / "build"
+FORK, RELEASE = BUILD / "tree", BUILD / "upstream"
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload([
+    "torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2",
+    "transformers.models.auto.modeling_auto"
+])
+
+
+def on_gpus(ranks: int) -> bool:
+    return torch.cuda.device_count() >= ranks and os.environ.get("DS_ACCELERATOR") != "cpu"
+
+
+def start(package: Path, ranks: int, function: Callable, *args: Any) -> tuple[list, Any]:
+    """The processes, and a queue for what `function` returns on rank 0."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    results = _processes.SimpleQueue()
+    processes = [
+        _processes.Process(target=_rank, args=(package, rank, ranks, port, results, function, args))
+        for rank in range(ranks)
+    ]
+    for process in processes:
+        process.start()
+    return processes, results
+
+
+def run(package: Path, ranks: int, function: Callable, *args: Any) -> Any:
+    processes, results = start(package, ranks, function, *args)
+    returned = []
+    try:
+        while None in (codes := [process.exitcode for process in processes]) and not any(codes):
+            # A long result blocks its rank until it is read.
+            if not results.empty():
+                returned.append(results.get())
+            time.sleep(0.05)
+        if any(codes):
+            raise RuntimeError(f"The ranks ended with the exit codes {codes}.")
+        return returned[0] if returned else results.get()
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _rank(package: Path, rank: int, ranks: int, port: int, results: Any, function: Callable, args: tuple) -> None:
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_SIZE=str(ranks))
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    if not on_gpus(ranks):
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        torch.set_num_threads(1)
+    if package == RELEASE:
+        # One folder would have its ops rebuilt at each change of package.
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(BUILD / "upstream_ops")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()
+    sys.path.insert(0, str(package))
+    import deepspeed
+    if not Path(deepspeed.__file__).is_relative_to(package):
+        raise RuntimeError(f"{deepspeed.__file__} was imported in place of {package}. Run `make setup`.")
+    deepspeed.init_distributed()
+    deepspeed.get_accelerator().set_device(rank)
+    result = function(*args)
+    torch.distributed.barrier()
+    if rank == 0:
+        results.put(result)
+    torch.distributed.destroy_process_group()
+
+
+@contextmanager
+def cost() -> Iterator[dict[str, float]]:
+    """Fills in the worst rank's seconds, growth of resident and GPU memory, and the bytes over the loopback."""
+    has_gpu = torch.distributed.get_backend() == "nccl"
+    torch.distributed.barrier()
+    Path("/proc/self/clear_refs").write_text("5")
+    if has_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    gpu = torch.cuda.memory_allocated() if has_gpu else 0
+    resident, sent, began = _status("VmRSS"), _loopback(), time.perf_counter()
+    figures: dict[str, float] = {}
+    yield figures
+    torch.distributed.barrier()
+    mine = dict(seconds=time.perf_counter() - began,
+                resident=_status("VmHWM") - resident,
+                sent=_loopback() - sent,
+                gpu=torch.cuda.max_memory_allocated() - gpu if has_gpu else 0)
+    everyone: list = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(everyone, mine)
+    figures.update({key: max(rank[key] for rank in everyone) for key in mine})
+
+
+def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    return {key: statistics.median(figures[key] for figures in runs) for key in runs[0]}
+
+
+def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
+    print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]),
+          end="\n\n",
+          flush=True)
+
+
+def write_model(folder: Path, scale: int = 1) -> int:
+    """A bf16 checkpoint of `scale` times 0.69 GB. Returns its size."""
+    config = transformers.Qwen2Config(vocab_size=32000,
+                                      hidden_size=1024,
+                                      intermediate_size=4864,
+                                      num_hidden_layers=16 + round(19.7 * (scale - 1)),
+                                      num_attention_heads=16,
+                                      num_key_value_heads=4)
+    with torch.device("meta"):
+        model = transformers.Qwen2ForCausalLM(config).bfloat16()
+    for param in model.to_empty(device="cpu").parameters():
+        param.data.copy_(0.02 * torch.randn(param.shape[-1]))
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder)
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def _status(key: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(key))
+
+
+def _loopback() -> int:
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    return next(int(line.split(":")[1].split()[0]) for line in lines if line.strip().startswith("lo:"))
