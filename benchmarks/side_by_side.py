@@ -65,7 +65,7 @@ def run(package: Path, ranks: int, function: Callable, *args: Any) -> Any:
 
 
 def _rank(package: Path, rank: int, ranks: int, port: int, results: Any, function: Callable, args: tuple) -> None:
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_SIZE=str(ranks))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     if not on_gpus(ranks):
         os.environ["DS_ACCELERATOR"] = "cpu"
