@@ -7,6 +7,8 @@ import collections
 import os
 import socket
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -53,7 +55,14 @@ class RollCall:
         except (RuntimeError, KeyError):
             logger.debug("The other ranks cannot be told of this error.", exc_info=True)
 
-    def wait(self, advice: str, *, first_rank_may_lead: bool) -> None:
+    def raise_flag(self, name: Any) -> None:
+        if self._store is not None:
+            self._store.set(f"{self._prefix}/flag/{name}", "")
+
+    def sees_flag(self, name: Any) -> bool:
+        return self._store is not None and self._store.check([f"{self._prefix}/flag/{name}"])
+
+    def wait(self, advice: str, *, first_rank_may_lead: bool, meanwhile: Callable[[], None] = lambda: None) -> None:
         """Return once all ranks are here. Raises at the process group's timeout.
 
         Args:
@@ -74,6 +83,7 @@ class RollCall:
         while not store.check([f"{prefix}/all"]):
             if store.check([excuse]):
                 raise RuntimeError(f"{self._what} failed on {store.get(excuse).decode()}\n{advice}")
+            meanwhile()
             waited = time.monotonic() - start
             if waited >= (timeout if warned else patience) and (absent := self._absent(prefix)):
                 message = f"{self._what} has waited {waited:.0f} s for ranks {absent}. {advice}"
@@ -86,7 +96,25 @@ class RollCall:
                     raise RuntimeError(message)
                 logger.warning(message)
                 warned = True
-            time.sleep(min(0.001 + waited / 20, 0.5))
+            time.sleep(min(0.0005 + waited / 50, 0.5))
+
+    @contextmanager
+    def led_by_first_rank(self) -> Iterator[None]:
+        """For work that the first rank does, and may come for alone. Others that come wait for its outcome."""
+        store, is_first = self._store, comm.get_rank() == self._ranks[0]
+        try:
+            yield
+        except Exception as error:
+            if is_first:
+                self.excuse(error)
+            raise
+        finally:
+            if is_first and store is not None:
+                store.set(f"{self._prefix}/done", "")
+        if not is_first and store is not None:
+            store.wait([f"{self._prefix}/done"])
+            if store.check([f"{self._prefix}/excuse"]):
+                raise RuntimeError(f"{self._what} failed on {store.get(f'{self._prefix}/excuse').decode()}")
 
     def _absent(self, prefix: str) -> list[int]:
         return [rank for rank in self._ranks if not self._store.check([f"{prefix}/{rank}"])]

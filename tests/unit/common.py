@@ -60,7 +60,7 @@ def run_distributed(item, kwargs):
     for size in [sizes] if isinstance(sizes, int) else sizes:
         backend = choose_backend(test.backend, size, gpu_count(), item.config.getoption("require_nccl"))
         item.user_properties.append(("backend", backend))
-        _build_ops_once(backend)
+        build_ops_once(backend)
         setup = (size, backend, test.init_distributed, test.set_dist_env)
         ranks = _kept_ranks.pop(setup, None) or Ranks(*setup)
         ranks.run(item.obj, kwargs, test.exec_timeout)
@@ -85,14 +85,11 @@ def build_ops():
 
 
 @functools.cache
-def _build_ops_once(backend):
+def build_ops_once(backend):
     """Compiling takes minutes, which must not count against a test's time limit."""
     ranks = Ranks(1, backend, init_distributed=False, interrupt_first=True)
     try:
         ranks.run(build_ops, {}, timeout=BUILD_TIMEOUT)
     except pytest.fail.Exception as failure:
-        pytest.exit(
-            f"{failure}\nThe ops did not build. A build that was killed leaves a file named lock in torch's "
-            "extensions folder, on which the next one waits. Delete it.",
-            returncode=1)
+        pytest.exit(f"{failure}\nThe ops did not build.", returncode=1)
     ranks.close()

@@ -17,6 +17,8 @@ from unittest import mock
 
 import torch
 
+from deepspeed.runtime.zero.utils import is_zero_param
+
 from . import patterns
 from .loading import is_zero3
 from .names import MODELING, model_base_class
@@ -53,7 +55,7 @@ def installed(weights: Any, when_done: Callable[[], None] = lambda: None) -> Ite
     load, finalize = base._load_pretrained_model, base._finalize_model_loading
 
     def applies(model: Any, load_config: Any) -> bool:
-        return is_zero3() and not load_config.is_quantized and any(map(weights.is_sharded, model.parameters()))
+        return is_zero3() and not load_config.is_quantized and any(map(is_zero_param, model.parameters()))
 
     @functools.wraps(load)
     def load_shards(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any,
@@ -135,7 +137,7 @@ def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: An
             loading_info.mismatched_keys.add((name, shape, target.shape))
             mismatches.append(f"size mismatch for {name}: {origin.key} in {origin.path} gives it the shape "
                               f"{tuple(shape)}, and the model's is {tuple(target.shape)}.")
-        elif weights.is_sharded(target):
+        elif is_zero_param(target):
             weights.write(target, origin if is_unread else value)
             target._is_hf_initialized = True  # type: ignore[union-attr]
         else:
@@ -143,7 +145,7 @@ def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: An
             return set_param(model, name, value, loading_info, *args)
         loading_info.missing_keys.discard(name)
 
-    with (weights.reading(model, files, state_dict, load_file) as
+    with (weights.reading(files, state_dict, load_file) as
           tensors, patterns.compiled_on_use(), mock.patch.object(core, "set_param_for_module", place),
           mock.patch.object(core.WeightConverter, "materialize_tensors", read_for_conversion)):
         unread = {key: _Unread(tensor) for key, tensor in tensors.items()}
@@ -159,14 +161,10 @@ def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: An
 
 @contextmanager
 def _finalizing(weights: Any, model: Any, loading_info: Any) -> Iterator[None]:
-    missing = loading_info.missing_and_mismatched()
-    ties = getattr(model, "all_tied_weights_keys", {})
-    # A source that only its target supplies is replaced by it.
-    to_be_tied = {*ties, *(source for target, source in ties.items() if target not in missing)}
     # transformers would gather all missing parameters at once.
     vars(model)["_initialize_missing_keys"] = lambda *_: model.initialize_weights()
     try:
-        with (weights.completing(model, to_be_tied, missing),
+        with (weights.completing(model, loading_info.missing_and_mismatched()),
               mock.patch.object(sys.modules[MODELING], "_tied_params_are_equal", weights.are_equal)):
             yield
     finally:

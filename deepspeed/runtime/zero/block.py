@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.comm.roll_call import RollCall
-from deepspeed.runtime.zero import sharded_module, working_set
+from deepspeed.runtime.zero import constructors, sharded_module, working_set
 from deepspeed.runtime.zero.meta_parameters import MetaModules
 from deepspeed.runtime.zero.pretrained import PretrainedLoader
 from deepspeed.runtime.zero.utils import is_zero_param
@@ -40,10 +40,13 @@ class Block:
     def enter(self) -> None:
         self.roll_call = RollCall("zero.Init", self._init.ds_process_group)
         self._linear = torch.nn.functional.linear
+        self.resume()
+
+    def resume(self) -> None:
         with ExitStack() as scope:
-            self.loader.enter_block(scope)
             self._working_set = scope.enter_context(working_set.opened(self._init.ds_process_group))
             scope.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._note_parameter))
+            self.loader.enter_block(scope)
             self._scope = scope.pop_all()
 
     def exit(self, *error: Any) -> None:
@@ -68,7 +71,7 @@ class Block:
         self._replaced.close()
 
     def suspend(self) -> None:
-        """For deepspeed.initialize inside the block. Training may follow there, so only constructors are watched."""
+        """For deepspeed.initialize inside the block, until resume()."""
         with self._scope:
             self._finish()
         self._working_set = None
@@ -76,29 +79,22 @@ class Block:
     @contextmanager
     def constructing(self, module: nn.Module) -> Iterator[None]:
         """Around the constructor of `module`."""
-        first_id, is_outermost = type(self._init).param_id, self._depth == 0
-        watching = ExitStack()
-        if self._working_set is None and is_outermost:
-            active = watching.enter_context(working_set.WorkingSet(self._init.ds_process_group).installed())
-        else:
-            active = self._working_set
-        with watching:
-            self._depth += 1
-            try:
-                yield
-            finally:
-                self._depth -= 1
-            self._shard_late_parameters()
-            with working_set.paused():
-                self.loader.before_sharding(module)
-                self._init._post_init_method(module)
-            if not self.loader.expects_checkpoint:
-                self.meta_modules.add(module)
-            sharded_module.adopt(module)
-            self._built[module] = True
-            # A module without parameters, such as a loss, may be built on one rank alone.
-            if active and is_outermost and type(self._init).param_id != first_id:
-                active.settle(finally_=active is not self._working_set)
+        first_id = type(self._init).param_id
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+        self._shard_late_parameters()
+        with working_set.paused():
+            constructors.round_constants(module)
+            self._init._post_init_method(module)
+            self.meta_modules.add(module)
+        sharded_module.adopt(module)
+        self._built[module] = True
+        # A module without parameters, such as a loss, may be built on one rank alone.
+        if self._working_set and not self._depth and type(self._init).param_id != first_id:
+            self._working_set.settle()
 
     def _finish(self) -> None:
         self._shard_late_parameters()

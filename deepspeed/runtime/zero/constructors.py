@@ -7,11 +7,15 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.runtime.zero.meta_parameters import default_device_is_meta
 
 # These make the same values in every floating type, or random ones.
 _ANY_DTYPE = ("empty", "zeros", "ones", "eye")
+# The dtype that each tensor would have had, but for its values.
+_spared = WeakIdKeyDictionary()
 
 
 def construct(function: Callable, dtype: torch.dtype | None, device: torch.device | None, args: tuple,
@@ -41,9 +45,21 @@ def new_tensor(cls: type, dtype: torch.dtype | None, device: torch.device | None
     return torch.empty(*(args or (0, )), **kwargs)
 
 
+def round_constants(module: nn.Module) -> None:
+    """Fractions that a finished module keeps as they were written, such as a mean, will meet its activations."""
+    for holder in (module._buffers, vars(module)) if _spared else ():
+        for name, tensor in holder.items():
+            if type(tensor) is torch.Tensor and tensor.dim() and tensor.is_floating_point():
+                dtype = _spared.get(tensor if tensor._base is None else tensor._base)
+                if dtype is not None and tensor.frac().any():
+                    holder[name] = tensor.to(dtype)
+
+
 def _cast(tensor: Any, dtype: torch.dtype, may_round: bool) -> torch.Tensor:
     if tensor.is_floating_point() and tensor.dtype != dtype:
         cast = tensor.data.to(dtype)
         if may_round or tensor.is_meta or torch.equal(cast.to(tensor.dtype), tensor.data):
             tensor.data = cast
+        else:
+            _spared[tensor] = dtype
     return tensor

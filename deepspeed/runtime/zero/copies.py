@@ -24,15 +24,21 @@ def copy_parameter(param: Any, memo: dict) -> nn.Parameter:
     with working_set.collective([param]):
         if shards.is_gathered_by_user(param):
             return type(param).__deepcopy__(param, memo)
-        outline = torch.empty(param.ds_shape, dtype=param.dtype, device="meta")
+        # It has the shape, and the memory of one element.
+        outline = torch.empty((), dtype=param.dtype, device=param.device).expand(param.ds_shape)
         twin: Any = torch.Tensor._make_subclass(type(param), outline, param.requires_grad)
-        vars(twin).update({key: value for key, value in vars(param).items() if key in _INHERITED})
-        if shards.is_in_memory(param) and param.ds_zero_param_process_group is None:
-            twin.ds_is_lone = not working_set.serves(param)
-            shards.shard(param.ds_init, twin, lambda out, _: out.copy_(param.ds_tensor[:len(out)]))
+        is_local = shards.is_in_memory(param) and param.ds_zero_param_process_group is None
+        vars(twin).update({
+            key: value
+            for key, value in vars(param).items() if key in _INHERITED
+        },
+                          ds_is_lone=is_local and not working_set.serves(param))
+        param.ds_init._convert_to_deepspeed_param(twin)
+        if is_local:
+            shards.overwrite(twin, lambda out, _: out.copy_(param.ds_tensor[:len(out)]))
         else:
             with deepspeed.zero.GatheredParameters(param):
-                shards.shard(param.ds_init, twin, shards.source_of(param))
+                shards.overwrite(twin, shards.source_of(param))
         return twin
 
 

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import deepspeed
-from deepspeed.runtime.zero import shards, working_set
+from deepspeed.runtime.zero import working_set
 
 # The dtype that zero.Init owes a parameter it has not sharded yet. This cannot be an attribute: accelerate rebuilds a
 # parameter on the meta device by passing all its attributes to the constructor.
@@ -92,10 +92,8 @@ def allocate_unfilled(param: nn.Parameter, device: torch.device) -> None:
     vars(param)["ds_was_meta"] = True
 
 
-def shard_unfilled(init: Any, param: nn.Parameter) -> None:
-    """For a parameter that is a meta tensor on every rank, and so needs neither whole storage nor a broadcast."""
-    shards.shard(init, param, lambda out, _: out.view(torch.uint8).fill_(_ALL_BITS))
-    vars(param)["ds_was_meta"] = True
+def fill_as_unfilled(out: torch.Tensor, _start: int = 0) -> None:
+    out.view(-1).view(torch.uint8).fill_(_ALL_BITS)
 
 
 def default_device_is_meta() -> bool:
@@ -127,7 +125,7 @@ def is_unfilled(tensor: torch.Tensor) -> torch.Tensor:
 
 def _unfilled_like(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     real = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    real.view(-1).view(torch.uint8).fill_(_ALL_BITS)
+    fill_as_unfilled(real)
     return real
 
 

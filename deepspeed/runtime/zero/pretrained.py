@@ -9,12 +9,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import nn
 
 from deepspeed import comm as dist
 from deepspeed.runtime.config_input import precision_is_auto, read_config
 from deepspeed.runtime.hf_internals import loading, names, patterns, shard_loading
-from deepspeed.runtime.zero.blanks import Blanks
+from deepspeed.runtime.zero import working_set
+from deepspeed.runtime.zero.deferred import Deferrer
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.pretrained_weights import PretrainedWeights, without_garbage_collection
 from deepspeed.runtime.zero.torch_calls import remove_mode
@@ -39,12 +39,8 @@ class PretrainedLoader:
         self._made_by_from_pretrained = loading.is_called_by_from_pretrained()
         self._undo = ExitStack()
         self._loading = False
-        self._blanks: Blanks | None = None
-
-    @property
-    def expects_checkpoint(self) -> bool:
-        """Whether what is being built is about to be overwritten."""
-        return self._blanks is not None
+        # Set while what is being built is about to be overwritten.
+        self.deferrer: Deferrer | None = None
 
     def read_precision(self, config: Any) -> None:
         """A precision of "auto" leaves the dtype open too, except on NVMe, where shards cannot be cast later."""
@@ -65,10 +61,6 @@ class PretrainedLoader:
             # The weights are loaded after this block, and nothing of ours runs in between.
             scope.enter_context(shard_loading.until_loaded(PretrainedWeights(self._init)))
             scope.enter_context(self._expecting_checkpoint())
-
-    def before_sharding(self, module: nn.Module) -> None:
-        if self._blanks is not None:
-            self._blanks.make_meta(module)
 
     def _reads_shards(self) -> bool:
         """ZeRO-Inference quantizes each whole weight as torch loads it."""
@@ -135,15 +127,15 @@ class PretrainedLoader:
     @contextmanager
     def _expecting_checkpoint(self) -> Iterator[None]:
         # A rank that could not find the model has raised by now, and one that has to download it is late.
-        self._block.roll_call.wait(_ADVICE, first_rank_may_lead=True)
-        self._blanks = blanks = Blanks().__enter__()
+        self._block.roll_call.wait(_ADVICE, first_rank_may_lead=True, meanwhile=working_set.serve_if_asked)
+        self.deferrer = deferrer = Deferrer().__enter__()
         try:
             with without_garbage_collection():
                 patterns.build_conversion_table()
                 yield
         finally:
-            self._blanks = None
-            remove_mode(blanks)
+            self.deferrer = None
+            remove_mode(deferrer)
 
 
 def _errors_of_rank_0(errors: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from torch import nn
 
 from deepspeed import comm as dist
 from deepspeed.runtime.utils import view_as_uint8
-from deepspeed.runtime.zero import meta_parameters, shards, working_set
+from deepspeed.runtime.zero import deferred, meta_parameters, shards, working_set
 from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
 from deepspeed.runtime.zero.utils import is_zero_param
 
@@ -40,42 +40,33 @@ class PretrainedWeights:
 
     @property
     def is_constructing(self) -> bool:
-        return self._init.block.loader.expects_checkpoint
+        return self._init.block.loader.deferrer is not None
 
     @contextmanager
-    def reading(self, model: nn.Module, files: list[str] | None, state_dict: dict | None,
+    def reading(self, files: list[str] | None, state_dict: dict | None,
                 load_file: Callable[[str], dict]) -> Iterator[dict[str, Any]]:
         """Yields the checkpoint's tensors by key, unread."""
-        for param in model.parameters():
-            if param.is_meta and param in meta_parameters.init_dtypes:
-                param.data = param.data.to(meta_parameters.init_dtypes.pop(param))
+        meta_parameters.shard_pending_meta_modules()
         with without_garbage_collection():
             checkpoint = SharedCheckpoint(files, state_dict, load_file, self._group)
             with working_set.opened(self._group), checkpoint as tensors:
                 yield tensors
 
-    def is_sharded(self, param: Any) -> bool:
-        """Or will be."""
-        return isinstance(param, nn.Parameter) and (param.is_meta or is_zero_param(param))
-
     def write(self, param: Any, tensor: Any) -> None:
         with working_set.paused():
-            source = shards.source_of(tensor) if torch.is_tensor(tensor) else tensor.source()
-            if param.is_meta:
-                shards.shard(self._init, param, source)
-            else:
-                shards.overwrite(param, source)
+            shards.overwrite(param, shards.source_of(tensor) if torch.is_tensor(tensor) else tensor.source())
+        vars(param).pop("ds_was_meta", None)
 
     @contextmanager
-    def completing(self, model: nn.Module, to_be_tied: Collection[str], missing: Collection[str]) -> Iterator[None]:
+    def completing(self, model: nn.Module, missing: Collection[str]) -> Iterator[None]:
         """Around the model's own initialisation of what the checkpoint lacks, and the tying of its weights."""
         with working_set.opened(self._group):
-            self._allocate(model, skip=to_be_tied)
-            if any(buffer.is_meta for buffer in model.buffers()):
-                meta_parameters.prepare_meta_module(model, self.device)
             before = set(model.parameters())
             yield
-            self._allocate(model, skip=())
+            for param in filter(is_zero_param, model.parameters()):
+                if param.ds_tensor is None:
+                    with working_set.collective([param]):
+                        deferred.allocate(param)
         # Its reference cycles would keep the shard of a head that has been tied until the next garbage collection.
         for param in before.difference(model.parameters()):
             if shards.is_placeholder(param):
@@ -87,6 +78,9 @@ class PretrainedWeights:
                 buffer.copy_(values)
 
     def are_equal(self, first: Any, second: Any) -> bool:
+        if is_zero_param(second) and second.ds_tensor is None:
+            # Its shape in the checkpoint was another.
+            return True
         if not all(shards.is_placeholder(param) and shards.is_in_memory(param) for param in (first, second)):
             return torch.equal(first, second)
         with working_set.collective([first, second]):
@@ -95,9 +89,3 @@ class PretrainedWeights:
             vote = torch.tensor([same], dtype=torch.int32, device=self.device)
             dist.all_reduce(vote, op=dist.ReduceOp.MIN, group=self._group)
             return bool(vote)
-
-    def _allocate(self, model: nn.Module, skip: Collection[str]) -> None:
-        with working_set.paused():
-            for name, param in model.named_parameters():
-                if param.is_meta and name not in skip:
-                    meta_parameters.shard_unfilled(self._init, param)

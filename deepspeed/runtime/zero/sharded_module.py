@@ -6,8 +6,6 @@
 import functools
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,7 +16,7 @@ from deepspeed import comm as dist
 from deepspeed.comm.roll_call import RollCall
 from deepspeed.runtime.hf_internals import loading, names
 from deepspeed.runtime.utils import view_as_uint8
-from deepspeed.runtime.zero import copies, meta_parameters, shards, working_set
+from deepspeed.runtime.zero import copies, empty_saves, meta_parameters, shards, working_set
 from deepspeed.runtime.zero.utils import is_zero_param
 
 _NO_ENGINE = ("This model's parameters are sharded by ZeRO-3, and no engine gathers them for a forward. Call "
@@ -29,7 +27,6 @@ _LOAD_ON_EVERY_RANK = (
     "load on rank 0 alone, do it inside deepspeed.zero.GatheredParameters(params, modifier_rank=0).")
 
 _trained: weakref.WeakSet = weakref.WeakSet()
-_placeholders_are_expected = False
 # torch passes one list of errors through a whole load_state_dict call, so it tells the calls apart.
 _latest_load: list | None = None
 
@@ -42,6 +39,7 @@ def adopt(root: nn.Module) -> None:
             module._register_load_state_dict_pre_hook(_load_into_shards, with_module=True)
             watch_forward(module)
             _guard_resizing(module)
+            empty_saves.guard(module)
 
 
 def is_adopted(module: nn.Module) -> bool:
@@ -52,17 +50,6 @@ def watch_forward(module: nn.Module) -> None:
     # It only explains a failure, since a forward may gather its parameters itself.
     if _explain_failure not in module._forward_hooks.values():
         module.register_forward_hook(_explain_failure, always_call=True)
-
-
-@contextmanager
-def expecting_placeholders() -> Iterator[None]:
-    """A ZeRO-3 checkpoint's module state holds placeholders, and the weights come from its other files."""
-    global _placeholders_are_expected
-    _placeholders_are_expected = True
-    try:
-        yield
-    finally:
-        _placeholders_are_expected = False
 
 
 class EngineClaim:
@@ -120,7 +107,7 @@ def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, _metadat
         if not (is_zero_param(param) and torch.is_tensor(value := state_dict.get(key))):
             continue
         if value.shape == (0, ):
-            if param.ds_numel and not _placeholders_are_expected:
+            if param.ds_numel and not empty_saves.are_placeholders_meant():
                 errors.append(f"{key} is an empty ZeRO-3 placeholder, as state_dict() of a sharded model returns. "
                               "Load whole tensors, or use engine.load_checkpoint or copy.deepcopy(model).")
         elif working_set.serves(param) or shards.is_gathered_by_user(param) or hasattr(param, "weight_quantized"):

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
 
 import deepspeed
 from deepspeed.runtime.zero.utils import is_quantized_partition
@@ -34,21 +33,14 @@ def is_gathered_by_user(param: Any) -> bool:
 
 def is_in_memory(param: Any) -> bool:
     """Whether ds_tensor holds this rank's values as they are."""
-    return param.ds_tensor.final_location is None and not is_quantized_partition(param.ds_tensor)
-
-
-def shard(init: Any, param: Any, source: Source) -> None:
-    """Make `param`, which may be a meta tensor, a ZeRO-3 parameter with the values of `source`."""
-    init._convert_to_deepspeed_param(param)
-    placeholder = nn.Parameter(torch.empty(0, dtype=param.dtype, device=init.local_device), param.requires_grad)
-    if param.is_meta:
-        # Unlike torch.utils.swap_tensors, this allows the weak references that DeepSpeed itself holds.
-        torch._C._swap_tensor_impl(param, placeholder)
-    init._partition([param], has_been_updated=True, source=source)
+    shard = param.ds_tensor
+    return shard is not None and shard.final_location is None and not is_quantized_partition(shard)
 
 
 def overwrite(param: Any, source: Source) -> None:
-    param.ds_init._ensure_availability_of_partitioned_params([param])
+    vars(param).pop("ds_initial", None)
+    if param.ds_tensor is not None:
+        param.ds_init._ensure_availability_of_partitioned_params([param])
     param.ds_status = deepspeed.zero.ZeroParamStatus.AVAILABLE
     param.ds_init._partition([param], has_been_updated=True, source=source)
 
@@ -68,13 +60,19 @@ def fill_with_master_copy(param: Any, start: int, source: Source | None) -> None
     optimizer, part = getattr(param, "_z3_optimizer", None), param.ds_tensor
     if optimizer is None or optimizer.get_param_id(param) not in optimizer.grad_position:
         return fill(param, part, start, source)
-    # Many callers name a modifier_rank only to read. What they leave alone keeps its fp32 precision.
-    before = part.clone() if source is None else None
+    changed = None
+    if source is None:
+        # Many callers name a modifier_rank only to read. What they leave alone keeps its fp32 precision.
+        values = param.detach().reshape(-1)[start:start + len(part)].to(part)
+        if torch.equal(values, part[:len(values)]):
+            return
+        changed = values != part[:len(values)]
     fill(param, part, start, source)
-    if before is not None and optimizer.offload_optimizer and torch.equal(part, before):
-        return
     master, group = optimizer._get_fp32_opt_state_partition(param, release_swap_buffers=False)
-    values = part.to(master)
-    master.copy_(values if before is None else values.where((part != before).to(master.device), master))
+    if changed is None:
+        master.copy_(part)
+    else:
+        master = master[:len(changed)]
+        torch.where(changed.to(master.device), values.to(master), master, out=master.data)
     if optimizer._swappable_optimizer_subgroup(group):
         optimizer._optimizer_states_and_gradient_swap_out(group)

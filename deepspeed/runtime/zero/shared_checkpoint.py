@@ -13,6 +13,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.roll_call import this_rank
+from deepspeed.comm.together import agree
 from deepspeed.runtime.zero import stored_tensors
 from deepspeed.runtime.zero.shards import Source, source_of
 from deepspeed.utils import logger
@@ -118,12 +119,10 @@ class SharedCheckpoint:
 
     def _agree(self, report: Any) -> list:
         """Every rank's report, unless one has an error."""
-        failure = self._error and f"on {this_rank()}: {self._error}"
-        gathered: list = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(gathered, (failure, report), group=self._group)
-        if failure := failure or next((failure for failure, _ in gathered if failure), None):
-            raise RuntimeError(f"Loading the checkpoint failed {failure}") from self._error
-        return [report for _, report in gathered]
+        error = self._error and RuntimeError(f"Loading the checkpoint failed on {this_rank()}: {self._error}")
+        if error is not None:
+            error.__cause__ = self._error
+        return agree("from_pretrained", report, error=error, group=self._group)
 
 
 def _loaded(path: str, load_file: Callable[[str], dict]) -> dict[str, HeldTensor]:

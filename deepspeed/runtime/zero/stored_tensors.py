@@ -21,9 +21,9 @@ from deepspeed.runtime.zero.shards import Source, source_of
 # The most that is held beside a shard, when it has another dtype or device than the file.
 PIECE_BYTES = 4 << 20
 
-_DTYPE_NAMES = dict(BOOL="bool", U8="uint8", I8="int8", U16="uint16", I16="int16", U32="uint32", I32="int32",
-                    U64="uint64", I64="int64", F16="float16", BF16="bfloat16", F32="float32", F64="float64",
-                    C64="complex64", F8_E4M3="float8_e4m3fn", F8_E5M2="float8_e5m2")  # yapf: disable
+DTYPE_NAMES = dict(BOOL="bool", U8="uint8", I8="int8", U16="uint16", I16="int16", U32="uint32", I32="int32",
+                   U64="uint64", I64="int64", F16="float16", BF16="bfloat16", F32="float32", F64="float64",
+                   C64="complex64", F8_E4M3="float8_e4m3fn", F8_E5M2="float8_e5m2")  # yapf: disable
 
 
 @dataclass
@@ -102,7 +102,7 @@ def _index_safetensors(file: IO[bytes], size: int) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {}
     for key, entry in header.items():
-        dtype, (begin, end) = getattr(torch, _DTYPE_NAMES[entry["dtype"]]), entry["data_offsets"]
+        dtype, (begin, end) = getattr(torch, DTYPE_NAMES[entry["dtype"]]), entry["data_offsets"]
         if begin < 0 or end - begin != math.prod(entry["shape"]) * dtype.itemsize:
             raise ValueError(f"the shape of {key} does not fit its {end - begin} bytes")
         outline = torch.empty(entry["shape"], dtype=dtype, device="meta")

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 
 class Need(enum.Enum):
     NOTHING = enum.auto()
     SHAPE = enum.auto()
+    # The memory of gathered parameters is reused, so their addresses would not tell them apart.
+    IDENTITY = enum.auto()
     # It returns the tensor itself if there is nothing to convert.
     VALUES_UNLESS_SAME = enum.auto()
     VALUES = enum.auto()
@@ -28,6 +31,8 @@ _NAMES = {
     "__repr__",
     Need.SHAPE:
     "shape.__get__ ndim.__get__ nbytes.__get__ size dim ndimension numel nelement stride is_contiguous __len__",
+    Need.IDENTITY:
+    "data_ptr",
     Need.VALUES_UNLESS_SAME:
     "to cpu cuda half bfloat16 float",
     Need.VALUES:
@@ -57,6 +62,22 @@ def tensors_in(values: Iterable) -> list[Any]:
         elif isinstance(value, (list, tuple)):
             found += tensors_in(value)
     return found
+
+
+def call_across_dtypes(function: Callable, args: tuple, kwargs: dict) -> Any:
+    """zero.Init makes some tensors 16-bit that would all be fp32 without it, and not every operation mixes the two."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError:
+        floats = [tensor for tensor in tensors_in((*args, *kwargs.values())) if tensor.is_floating_point()]
+        dtypes = {tensor.dtype for tensor in floats}
+        if len(dtypes) != 2 or torch.float32 not in dtypes or torch.float64 in dtypes or "out" in kwargs:
+            raise
+    writes = name_of(function) == "__setitem__" or name_of(function).removesuffix("__").endswith("_")
+    dtype = floats[0].dtype if writes else torch.float32
+    args, kwargs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype)
+                                 if tensor.is_floating_point() else tensor, (args, kwargs))
+    return function(*args, **kwargs)
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:

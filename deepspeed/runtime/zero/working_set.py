@@ -11,6 +11,7 @@ rank 0's values are the ones that are kept.
 import collections
 import functools
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -21,20 +22,27 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
+from torch.utils.weak import WeakIdKeyDictionary
 
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.roll_call import RollCall
 from deepspeed.runtime.utils import view_as_uint8
 from deepspeed.runtime.zero import shards
-from deepspeed.runtime.zero.torch_calls import Need, modes_off, name_of, need_of, remove_mode, tensors_in
+from deepspeed.runtime.zero.torch_calls import (Need, call_across_dtypes, modes_off, name_of, need_of, remove_mode,
+                                                tensors_in)
 from deepspeed.runtime.zero.utils import is_quantized_partition
+from deepspeed.utils import logger
 
 # A weight and its bias are often used in turns.
 _KEPT = 2
+# Seconds of waiting for the other ranks, until they are asked through the store, and until a warning.
+_ASK_AFTER, _WARN_AFTER = 1, 45
 
 _current: "WorkingSet | None" = None
 _by_serial: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
+_stand_ins = WeakIdKeyDictionary()
 _counters: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
@@ -58,6 +66,12 @@ def opened(group: Any) -> Iterator["WorkingSet"]:
     with working_set.installed() if is_new else nullcontext():
         yield working_set
         working_set.settle(finally_=is_new)
+
+
+def serve_if_asked() -> None:
+    """For a rank that waits for the others outside a meeting."""
+    if _current is not None:
+        _current.serve_if_asked()
 
 
 def paused() -> Any:
@@ -84,6 +98,7 @@ class WorkingSet(TorchFunctionMode):
         super().__init__()
         self._group = group
         self._whole: dict[int, Any] = {}
+        self._flags, self._rounds = RollCall("gathering", group), 0
         self.in_collective = False
 
     @contextmanager
@@ -92,6 +107,9 @@ class WorkingSet(TorchFunctionMode):
         with ExitStack() as undo:
             undo.enter_context(mock.patch.object(nn.Module, "_save_to_state_dict", self._with_stand_ins()))
             undo.enter_context(mock.patch.object(nn.Parameter, "__new__", self._new_parameter()))
+            undo.enter_context(mock.patch.object(nn.Module, "apply", _reaching_engines(nn.Module.apply)))
+            undo.enter_context(mock.patch.object(torch.distributed, "barrier", self._barrier()))
+            undo.callback(_stand_ins.clear)
             _current = self.__enter__()
             try:
                 yield
@@ -116,6 +134,11 @@ class WorkingSet(TorchFunctionMode):
         while self._round(None, ()):
             pass
 
+    def serve_if_asked(self) -> None:
+        if self._flags.sees_flag(self._rounds):
+            with modes_off():
+                self._round(None, ())
+
     def release(self, params: Iterable[Any]) -> None:
         for param in params:
             if self._whole.get(serial := getattr(param, "ds_serial", -1)) is param:
@@ -127,7 +150,9 @@ class WorkingSet(TorchFunctionMode):
             return function(*args, **kwargs)
         params = [param for param in map(_meant, tensors_in((*args, *kwargs.values()))) if serves(param)]
         if not params:
-            return function(*args, **kwargs)
+            return call_across_dtypes(function, args, kwargs)
+        if need is Need.IDENTITY and (shards.is_placeholder(params[0]) or params[0].ds_serial in self._whole):
+            return id(params[0])
         if need is Need.SHAPE:
             args, kwargs = tree_map(_shape_only, (args, kwargs))
             return function(*args, **kwargs)
@@ -137,7 +162,7 @@ class WorkingSet(TorchFunctionMode):
         args, kwargs = tree_map(_with_values, (args, kwargs))
         if name_of(function) == "data.__set__" and _keeps_its_dtype(*args):
             args = (args[0], args[1].to(args[0].dtype))
-        return function(*args, **kwargs)
+        return call_across_dtypes(function, args, kwargs)
 
     def _gather(self, params: list[Any]) -> None:
         with modes_off(), mock.patch.object(self, "in_collective", True):
@@ -155,8 +180,10 @@ class WorkingSet(TorchFunctionMode):
         for param in whole:
             ballot += [id(param) in used or _has_alias(param), param.numel(), -param.numel()]
         votes = torch.tensor(ballot, dtype=torch.int64, device=get_accelerator().current_device_name())
-        dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._group)
-        serial, *states = votes.tolist()
+        with nullcontext() if wanted is None else self._asking(wanted):
+            dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._group)
+            serial, *states = votes.tolist()
+        self._rounds += 1
         if any(most != -least for most, least in zip(states[1::3], states[2::3], strict=True)):
             raise RuntimeError("The ranks gave a sharded parameter different sizes. Resize it alike on every rank.")
         idle = [param for param, busy in zip(whole, states[::3], strict=True) if not busy]
@@ -167,6 +194,37 @@ class WorkingSet(TorchFunctionMode):
                 param.all_gather()
         return serial >= 0
 
+    @contextmanager
+    def _asking(self, param: Any) -> Iterator[None]:
+        served, number = threading.Event(), self._rounds
+
+        def watch() -> None:
+            if not served.wait(_ASK_AFTER):
+                self._flags.raise_flag(number)
+            if not served.wait(_WARN_AFTER):
+                logger.warning(
+                    f"Rank {dist.get_rank()} uses a sharded parameter of shape {tuple(param.ds_shape)} inside "
+                    "zero.Init, and waits for the other ranks. If they are in a collective of the script's, "
+                    "move that out of the block, or use the parameter on every rank.")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            served.set()
+
+    def _barrier(self) -> Callable:
+        """What scripts put after `if rank == 0`."""
+        barrier = torch.distributed.barrier
+
+        @functools.wraps(barrier)
+        def meet_first(group: Any = None, *args: Any, **kwargs: Any) -> Any:
+            if _current is self and (group or dist.get_world_group()) is self._group:
+                self.settle()
+            return barrier(group, *args, **kwargs)
+
+        return meet_first
+
     def _with_stand_ins(self) -> Callable:
         """A state dict would otherwise hold the whole model, and be a collective."""
         save = nn.Module._save_to_state_dict
@@ -176,7 +234,7 @@ class WorkingSet(TorchFunctionMode):
                 save(module, destination, prefix, keep_vars)
             for key, param in module._parameters.items():
                 if shards.is_placeholder(param) and serves(param) and not keep_vars:
-                    destination[prefix + key].ds_stands_for = param
+                    _stand_ins[destination[prefix + key]] = param
 
         return save_stand_ins
 
@@ -192,8 +250,19 @@ class WorkingSet(TorchFunctionMode):
         return staticmethod(functools.wraps(new)(new_parameter))
 
 
+def _reaching_engines(apply: Callable) -> Callable:
+
+    @functools.wraps(apply)
+    def apply_to_whole(module: nn.Module, fn: Callable) -> nn.Module:
+        owned = [param for param in module.parameters(recurse=False) if hasattr(param, "ds_engine")]
+        with deepspeed.zero.GatheredParameters(itertools.filterfalse(shards.is_gathered_by_user, owned), 0):
+            return apply(module, fn)
+
+    return apply_to_whole
+
+
 def _meant(tensor: Any) -> Any:
-    return vars(tensor).get("ds_stands_for", tensor)
+    return _stand_ins.get(tensor, tensor) if _stand_ins else tensor
 
 
 def _with_values(leaf: Any) -> Any:

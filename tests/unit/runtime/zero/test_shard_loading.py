@@ -105,6 +105,9 @@ class Scored(transformers.Qwen2ForCausalLM):
         if not blank:
             self.prompt.data.fill_(2.0)
         self.register_buffer("noise", torch.rand(4))
+        self.rotation = nn.Parameter(torch.linalg.qr(torch.randn(6, 6, device=self.device))[0])
+        self.gate = nn.ParameterList([torch.empty(4)])
+        self.gate[0].data.fill_(3.0)
 
 
 @each_route
@@ -134,6 +137,14 @@ class TestLoad(DistributedTest):
             model = load(route, tmp_path, dtype=torch.float32)
         assert_loaded(model, reference)
         assert model.lm_head.weight is model.model.embed_tokens.weight
+
+    def test_a_new_vocabulary_for_a_tied_pair_that_is_stored_twice(self, tmp_path, route):
+        with on_rank_0() as writes:
+            if writes:
+                save_bin(tiny_model(tie_word_embeddings=True), tmp_path, "zip")
+        model = load(route, tmp_path, vocab_size=70, ignore_mismatched_sizes=True)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert whole_weights(model)["model.embed_tokens.weight"].std().item() == pytest.approx(0.2, rel=0.2)
 
     def test_fused_experts_in_another_dtype_with_offload(self, tmp_path, route):
         folder = saved(tiny_model("mixtral", num_local_experts=3), tmp_path)
@@ -202,6 +213,8 @@ class TestLoad(DistributedTest):
         model = load(route, folder, Scored)
         weights, noises = whole_weights(model), [None] * 3
         assert weights["temperature"] == 0.5 and (weights["prompt"] == 2).all()
+        assert (weights["gate.0"] == 3).all()
+        torch.testing.assert_close(weights["rotation"] @ weights["rotation"].T, torch.eye(6))
         dist.all_gather_object(noises, model.noise.tolist())
         assert noises[0] == noises[1] == noises[2]
 
@@ -218,7 +231,7 @@ class TestLoad(DistributedTest):
 
             def __init__(self, config):
                 super().__init__(config)
-                self.tower = AutoModelForCausalLM.from_pretrained(tower_folder)
+                self.tower = AutoModelForCausalLM.from_pretrained(tower_folder).to(self.device)
 
         model = load(route, folder, WithTower)
         assert_loaded(model.tower, tower)

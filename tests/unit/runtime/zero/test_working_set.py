@@ -85,7 +85,7 @@ def weight_norm(net):
 
 
 def apply(net):
-    assert net.apply(lambda module: [param.data.add_(0.1) for param in module.parameters()]) is net
+    assert net.apply(lambda module: [param.data.add_(0.1) for param in module.parameters(False)]) is net
 
 
 def state_dicts(net):
@@ -243,15 +243,32 @@ class TestLikePlainPyTorch(DistributedTest):
         assert net.a.bias.ds_tensor.dtype == torch.bfloat16 and (whole_weights(net)["a.bias"] == 1).all()
 
     def test_initialize_inside_the_block(self):
-        references = [build(init_functions) for _ in range(2)]
+        references = [build(init_functions), build(apply)]
         with init():
-            nets = []
-            for _ in references:
-                nets.append(build(init_functions))
-                sgd_engine(nets[-1], engine_config())
-                assert torch._C._len_torch_function_stack() == 0
-        for net, reference in zip(nets, references, strict=True):
+            nets = [build(lambda _: None)]
+            init_functions(nets[0])
+            sgd_engine(nets[0], engine_config())
+            nets.append(build(lambda _: None))
+            sgd_engine(nets[1], engine_config())
+            apply(nets[1])
+            nets.append(build(lambda _: None))
+            data_writes(nets[2])
+        for net, reference in zip(nets, [*references, build(data_writes)], strict=True):
             assert_same_weights(net, reference)
+
+    @pytest.mark.parametrize("then", ["barrier", "from_pretrained"])
+    def test_rank_0_reads_while_the_others_go_on(self, tmp_path, then):
+        folder, want = saved(tiny_model(), tmp_path), build(init_functions).a.weight
+        with init():
+            net = build(init_functions)
+            if dist.get_rank() == 0:
+                assert torch.equal(net.a.weight, want)
+            dist.barrier() if then == "barrier" else transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+    def test_addresses_tell_parameters_apart(self):
+        with init():
+            net = build(ties)
+            assert len({param.data_ptr() for _, param in net.named_parameters(remove_duplicate=False)}) == 11
 
 
 class TestMemory(DistributedTest):
@@ -315,6 +332,23 @@ class TestTorchItself(DistributedTest):
         with init():
             net = build(init_functions)
         assert_same_weights(net, build(init_functions))
+
+    def test_exact_constants_mix_with_the_blocks_dtype(self):
+
+        class Normalised(nn.Linear):
+
+            def __init__(self):
+                super().__init__(3, 3)
+                self.register_buffer("mean", torch.tensor([0.485, 0.456, 0.406]).view(1, 3))
+                self.register_buffer("positions", torch.tensor([1025.0, 1027.0]))
+
+        with zero.Init(dtype=torch.bfloat16):
+            net = Normalised()
+            assert (torch.arange(4.0)[None] @ torch.ones(4, 1)).item() == 6
+            table = torch.zeros(2)
+            table[torch.tensor([1])] = torch.tensor([0.1])
+        assert table[1].item() == pytest.approx(0.1, rel=1e-2)
+        assert net.mean.dtype == torch.bfloat16 and net.positions.tolist() == [1025, 1027]
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
     def test_constructors_keep_their_values(self, dtype):

@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Makes an error on one rank an error on all, so that none waits for it in a collective."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from . import comm
+from .roll_call import this_rank
+
+
+def agree(what: str, report: Any = None, *, error: BaseException | None = None, group: Any = None) -> list:
+    """A collective. Returns every rank's report, unless one has an error, which is then raised on all."""
+    gathered: list = [None] * comm.get_world_size(group)
+    failure = error and f"{what} failed on {this_rank()}: {type(error).__name__}: {error}"
+    comm.all_gather_object(gathered, (failure, report), group=group)
+    if failure := next((failure for failure, _ in gathered if failure), None):
+        error = error or RuntimeError(failure)
+        vars(error)["ds_is_on_every_rank"] = True
+        raise error
+    return [report for _, report in gathered]
+
+
+@contextmanager
+def together(what: str, group: Any = None) -> Iterator[None]:
+    """A rank that fails inside meets the others at their next agree(), so call that before any collective in it."""
+    try:
+        yield
+    except Exception as error:
+        if "ds_is_on_every_rank" not in vars(error):
+            agree(what, error=error, group=group)
+        raise
+    agree(what, group=group)
+
+
+class FirstError:
+    """A context that can be entered many times. It keeps an error for later, while the rank's collectives go on."""
+
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> bool:
+        if isinstance(error, Exception):
+            self.error = self.error or error
+        return isinstance(error, Exception)
+
+    def raise_it(self) -> None:
+        if self.error is not None:
+            raise self.error

@@ -1,0 +1,105 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""What transformers' save_pretrained does besides writing the weights."""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import adapters
+from .names import model_base_class
+
+_CORE = "transformers.core_model_loading"
+
+
+def is_pretrained_model(model: Any) -> bool:
+    return isinstance(model, model_base_class() or ())
+
+
+def is_exportable(model: Any) -> bool:
+    """Whether its own save_pretrained is one that is known here. A quantizer has a format of its own."""
+    return adapters.has_adapter(model) or (is_pretrained_model(model) and getattr(model, "hf_quantizer", None) is None)
+
+
+def is_tied(model: Any, name: str) -> bool:
+    return any(name in pair for pair in (getattr(model, "all_tied_weights_keys", None) or {}).items())
+
+
+def left_out(model: Any, tensors: dict[str, Any]) -> set[str]:
+    """The names that from_pretrained does not need."""
+    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    tied = {target for target, source in ties.items() if source in tensors and tensors.get(target) is tensors[source]}
+    return (tied | set(getattr(model, "_keys_to_ignore_on_save", None) or ())) & tensors.keys()
+
+
+def save_configs(model: Any, folder: Path, untied: bool) -> None:
+    """The model's own method writes them, with any remote code, when it is given no weights."""
+    if not is_pretrained_model(model):
+        return
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise NotImplementedError("A quantized model cannot be exported from shards, or merged. Save its adapter.")
+    config = copy.deepcopy(model.config)
+    for part in (config, config.get_text_config()) if untied else ():
+        part.tie_word_embeddings = False
+    with mock.patch.dict(vars(model), config=config, _hf_peft_config_loaded=False):
+        model.save_pretrained(folder, state_dict={})
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
+
+
+class Conversions:
+    """Undoes what from_pretrained did to the checkpoint's names and layout, such as fusing experts.
+
+    Attributes:
+        renamed: the stored name of each tensor that is stored as it is.
+        groups: the names of the others, by those that are converted together.
+    """
+
+    def __init__(self, model: Any, outlines: dict[str, torch.Tensor], names: list[str], wanted: bool) -> None:
+        self._model, self._outlines = model, outlines
+        self.renamed = {name: name for name in names}
+        self.groups: list[list[str]] = []
+        core: Any = sys.modules.get(_CORE)
+        if not (wanted and is_pretrained_model(model) and hasattr(core, "revert_weight_conversion")):
+            return
+
+        def note_group(converter: Any, *_: Any, **__: Any) -> dict:
+            self.groups.append(sorted(set().union(*converter.layer_targets.values())))
+            return {}
+
+        with mock.patch.object(core.WeightConverter, "convert", note_group):
+            stored = core.revert_weight_conversion(model, {name: outlines[name] for name in names})
+        name_of = {id(outlines[name]): name for name in names}
+        self.renamed = {name_of[id(outline)]: key for key, outline in stored.items()}
+
+    def convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        revert = sys.modules[_CORE].revert_weight_conversion
+        with self._true_shapes():
+            try:
+                with _WithoutCopies():
+                    return revert(self._model, dict(tensors))
+            except RuntimeError:
+                return revert(self._model, dict(tensors))
+
+    @contextmanager
+    def _true_shapes(self) -> Iterator[None]:
+        """Some conversions decide by the shape of the model's parameter."""
+        find = self._model.get_parameter
+        with mock.patch.object(self._model, "get_parameter", lambda name: self._outlines[name]
+                               if name in self._outlines else find(name)):
+            yield
+
+
+class _WithoutCopies(TorchFunctionMode):
+    """The writer takes views. A conversion that needs the copy fails, and is run again."""
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return args[0] if function is torch.Tensor.contiguous else function(*args, **(kwargs or {}))

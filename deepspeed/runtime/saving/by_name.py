@@ -1,0 +1,175 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Saves and restores parameters by name, where the optimizer's flat buffers do not carry them."""
+
+import itertools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, PARAM, PARAM_SHAPES
+from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, outside_the_optimizer
+from deepspeed.checkpoint.utils import torch_load_mmap
+from deepspeed.runtime.zero import shards
+from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.utils import ZeRORuntimeException, is_zero_param
+from deepspeed.utils import logger
+
+Layout = list[dict[str, torch.Size]]
+
+
+def has_optimizer(engine: Any) -> bool:
+    is_stand_in = engine.optimizer is None or isinstance(engine.optimizer, DeepSpeedZeRoOffload)
+    return not is_stand_in and getattr(engine.optimizer, "using_real_optimizer", True)
+
+
+def optimized_names(engine: Any) -> set[str]:
+    return {name for group in engine._get_zero_param_shapes() for name in group}
+
+
+def unoptimized_entry(engine: Any) -> dict:
+    """For a ZeRO-3 model_states file that leaves out the frozen parameters."""
+    found = {
+        name: (param.ds_shape, engine._get_param_fragment_func(param))
+        for name, param in _unoptimized(engine) if param.requires_grad and param.ds_numel
+    }
+    return {UNOPTIMIZED_PARAMS: found} if found else {}
+
+
+def layout_difference(saved: Layout | None, current: Layout) -> str | None:
+    """Parameters that have only been renamed are no difference."""
+    if saved is None:
+        return None
+    old, new = ([(number, name, tuple(shape)) for number, group in enumerate(layout) for name, shape in group.items()]
+                for layout in (saved, current))
+    old_names, new_names = ({name for _, name, _ in entries} for entries in (old, new))
+    for before, now in itertools.zip_longest(old, new):
+        if before is None or now is None:
+            return f"only {'the checkpoint' if before else 'the optimizer'} has {(before or now)[1]}"
+        moved = before[1] != now[1] and (before[1] in new_names or now[1] in old_names)
+        if moved or before[::2] != now[::2]:
+            return "it has {1} {2} in group {0} where the checkpoint has {4} {5} in group {3}".format(*now, *before)
+    return None
+
+
+def check_shapes(engine: Any, state: dict) -> None:
+    """The placeholders of a ZeRO-3 module state fit any shape."""
+    saved = {name: shape for group in state.get(PARAM_SHAPES) or () for name, shape in group.items()}
+    saved.update({name: shape for name, (shape, _) in outside_the_optimizer(state).items()})
+    absent = []
+    for name, param in engine.module.named_parameters():
+        if saved.get(name) is not None and tuple(saved[name]) != tuple(param.ds_shape):
+            raise ZeRORuntimeException(f"size mismatch for {name}: the checkpoint has the shape {tuple(saved[name])}, "
+                                       f"and the model {tuple(param.ds_shape)}.")
+        if name not in saved and name in state["module"] and param.ds_numel and not state["module"][name].numel():
+            absent.append(name)
+    _warn_of(absent)
+
+
+def restore_shards(engine: Any, state: dict) -> None:
+    """Restores those that are outside the optimizer both in `state` and now."""
+    saved = outside_the_optimizer(state)
+    for name, param in _unoptimized(engine):
+        if name in saved:
+            engine._restore_frozen_param_fragment(param, saved[name][1].data)
+    for param in engine.module.parameters():
+        # hpZ makes its copy again.
+        param.ds_secondary_tensor = None
+
+
+def restore_weights(engine: Any, load_dir: str, tag: str) -> bool:
+    """Of a ZeRO-3 checkpoint whose optimizer held other parameters, or held them in another order.
+
+    Returns whether that leaves the engine's optimizer nothing to load.
+    """
+    if (state := vars(engine).pop("_load_by_name", None)) is None:
+        return not has_optimizer(engine)
+    if (of_ranks := engine._get_all_zero_checkpoints(load_dir, tag)) is None:
+        raise FileNotFoundError(f"{os.path.join(load_dir, tag)} lacks optim_states files, which hold the weights.")
+    optimizer_state = of_ranks[dist.get_rank(engine.optimizer.dp_process_group)]
+    saved = {name: shard for name, (_, shard) in outside_the_optimizer(state).items()}
+    params, optimized = dict(engine.module.named_parameters()), optimized_names(engine)
+    for shapes, flat in zip(state[PARAM_SHAPES], optimizer_state[FP32_FLAT_GROUPS], strict=True):
+        sizes = [math.ceil(math.prod(shape) / engine.seq_dp_world_size) for shape in shapes.values()]
+        if sum(sizes) != len(flat):
+            raise ZeRORuntimeException("This checkpoint keeps its weights in NVMe files or expert groups, and loads "
+                                       "only with the optimizer that saved it.")
+        saved.update(zip(shapes, flat.data.split(sizes), strict=True))
+    for name in saved.keys() & params.keys():
+        engine._restore_frozen_param_fragment(params[name], saved[name])
+        if name in optimized:
+            engine.optimizer.set_local_hp_param(saved[name], params[name])
+    return True
+
+
+@torch.no_grad()
+def restore_universal(engine: Any, folder: str, state: dict) -> None:
+    """The optimizer restores only its own parameters from a universal checkpoint."""
+    module_state, absent = state.get("module") or {}, []
+    fragments = _Fragments(folder, engine.checkpoint_mp_rank, state["dp_world_size"])
+    for name, param in _unoptimized(engine):
+        shape = getattr(param, "ds_shape", param.shape)
+        path = os.path.join(folder, "zero", name, "fp32.pt")
+        if not is_zero_param(param):
+            saved = [module_state.get(name)] if state["mp_world_size"] == engine.mp_world_size else []
+            saved += [_whole(path)] if os.path.isfile(path) else []
+            values = next((values for values in saved if values is not None and values.shape == shape), None)
+        elif os.path.isfile(path) and engine.mp_world_size > 1 and has_optimizer(engine):
+            shard = engine.optimizer.load_hp_checkpoint_state(os.path.dirname(path), "fp32", param=param)
+            engine._restore_frozen_param_fragment(param, shard)
+            continue
+        else:
+            values = _whole(path) if os.path.isfile(path) else fragments.joined(name)
+        if values is None:
+            absent += [name] if name in module_state and math.prod(shape) else []
+        elif values.numel() != math.prod(shape):
+            raise ZeRORuntimeException(f"size mismatch for {name}: {folder} has {values.numel()} elements, and the "
+                                       f"model has the shape {tuple(shape)}.")
+        elif is_zero_param(param):
+            shards.overwrite(param, shards.source_of(values))
+        else:
+            param.copy_(values)
+    _warn_of(absent)
+
+
+class _Fragments:
+    """0.20.3 converted no frozen parameter, but it copied the files that hold their shards."""
+
+    def __init__(self, folder: str, mp_rank: int, count: int) -> None:
+        self._paths = [
+            Path(folder, f"zero_pp_rank_{rank}_mp_rank_{mp_rank:02d}_model_states.pt") for rank in range(count)
+        ]
+        self._ranks: list[dict] = []
+
+    def joined(self, name: str) -> torch.Tensor | None:
+        if not self._ranks and all(path.is_file() for path in self._paths):
+            self._ranks = [outside_the_optimizer(_mapped(str(path))) for path in self._paths]
+        if not self._ranks or name not in self._ranks[0]:
+            return None
+        return torch.cat([rank[name][1] for rank in self._ranks])[:math.prod(self._ranks[0][name][0])]
+
+
+def _mapped(path: str) -> Any:
+    return torch_load_mmap(path, map_location="cpu", weights_only=False)
+
+
+def _whole(path: str) -> torch.Tensor:
+    saved = _mapped(path)
+    return saved[PARAM] if isinstance(saved, dict) else saved
+
+
+def _unoptimized(engine: Any) -> Iterator[tuple[str, Any]]:
+    optimized = optimized_names(engine) if engine.zero_optimization() else ()
+    return ((name, param) for name, param in engine.module.named_parameters() if name not in optimized)
+
+
+def _warn_of(absent: list[str]) -> None:
+    if absent:
+        logger.warning(f"The checkpoint has no values for {len(absent)} parameters that its optimizer did not hold, "
+                       f"such as {absent[0]}. They keep their current ones.")

@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Finds the checkpoint for load_checkpoint, and refuses one that would load wrong before anything is changed."""
+
+import functools
+import os
+import shlex
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from deepspeed.checkpoint.constants import PARAM_SHAPES
+from deepspeed.checkpoint.utils import torch_load_mmap
+from deepspeed.comm import together
+from deepspeed.comm.roll_call import RollCall
+from deepspeed.runtime.saving import by_name, checkpoints, files, staging
+from deepspeed.runtime.zero.utils import ZeRORuntimeException
+from deepspeed.utils import logger
+
+_WHAT = "load_checkpoint"
+
+
+class CheckpointNotFound(FileNotFoundError, AssertionError):
+    """0.20.3 raised the second."""
+
+
+def on_every_rank(load_checkpoint: Callable) -> Callable:
+    """Call agree() before each collective inside."""
+
+    @functools.wraps(load_checkpoint)
+    def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
+        RollCall(_WHAT).wait(f"Call {_WHAT} on every rank.", first_rank_may_lead=True)
+        checkpoints.prepare(engine)
+        torch_load = torch.load
+
+        def load_file(f: Any, *args: Any, **kwargs: Any) -> Any:
+            with files.naming(f, "read"):
+                return torch_load(f, *args, **kwargs)
+
+        with together.together(_WHAT), mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file)):
+            return load_checkpoint(engine, *args, **kwargs)
+
+    return load
+
+
+def agree() -> None:
+    together.agree(_WHAT)
+
+
+def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
+    """A collective. None if nothing has been saved there yet."""
+    if tag is None:
+        latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
+        # Only rank 0's node has the file if storage is local.
+        tags = together.agree(_WHAT, latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
+        tag = next((tag for tag in tags if tag is not None), None)
+        if tag is None:
+            _refuse_tag_as_root(load_dir)
+            if engine.load_universal_checkpoint():
+                raise ValueError(f"{latest} does not exist. Convert a checkpoint with ds_to_universal, pass the tag "
+                                 "of a converted one, or turn checkpoint.load_universal off.")
+            logger.warning(f"No checkpoint is loaded, since {latest} does not exist.{_tags_in(load_dir)}")
+            return None
+    return staging.tag_to_read(_WHAT, load_dir, str(tag))
+
+
+def refuse_missing(engine: Any, load_dir: str, tag: str) -> None:
+    """Call when this rank finds no model_states file."""
+    folder = Path(load_dir, tag)
+    others = [path for path in staging.checkpoint_files(folder) if path.name.endswith("model_states.pt")]
+    if not others:
+        _refuse_tag_as_root(load_dir)
+        raise CheckpointNotFound(f"There is no checkpoint with the tag {tag!r} in {load_dir}.{_tags_in(load_dir)}")
+    was_stage_3 = any(path.name.startswith("zero_pp_rank_") for path in others)
+    if was_stage_3 != engine.zero_optimization_partition_weights():
+        raise CheckpointNotFound(f"{folder} was saved {'at' if was_stage_3 else 'below'} ZeRO stage 3. Load it at the "
+                                 "same stage, or take its weights with zero_to_fp32.py.")
+    _refuse_other_world_size(engine, folder, torch_load_mmap(str(others[0]), map_location="cpu", weights_only=False))
+    raise CheckpointNotFound(f"{engine._get_ckpt_name(load_dir, tag)} is missing, so the checkpoint is incomplete.")
+
+
+def check(engine: Any, load_dir: str, tag: str, state: dict, *, module_only: bool, optimizer_states: bool) -> None:
+    """A collective. `state` is this rank's model_states file."""
+    folder, stage_3 = Path(load_dir, tag), engine.zero_optimization_partition_weights()
+    optimizer_states = optimizer_states and not module_only and by_name.has_optimizer(engine)
+    engine._load_by_name = None
+    if engine.zero_optimization() and not engine.load_universal_checkpoint() and (stage_3 or not module_only):
+        if stage_3 or optimizer_states:
+            _refuse_other_world_size(engine, folder, state)
+        if stage_3:
+            by_name.check_shapes(engine, state)
+        if state["dp_world_size"] == engine.seq_dp_world_size and not engine.pipeline_parallelism:
+            _check_layout(engine, folder, state, optimizer_states)
+            _check_optimizer_file(engine._get_zero_ckpt_name(load_dir, tag))
+    if optimizer_states and not (engine.zero_optimization() or engine.has_moe_layers or state.get("optimizer")):
+        raise ZeRORuntimeException(f"{folder} has no optimizer state for ZeRO stage 0. Pass load_module_only=True.")
+    steps = set(together.agree(_WHAT, state.get("global_steps")))
+    if stage_3 and len(steps) > 1:
+        raise ZeRORuntimeException(f"The files in {folder} are from different steps, {sorted(steps)}: a save by an "
+                                   "earlier version was cut short. Load another tag.")
+
+
+def convert_command(folder: Path) -> str:
+    folder = folder.absolute()
+    output = folder.parent if folder.name.startswith(".saving-") else folder
+    output = output.with_name(f"{output.name}_universal")
+    return (f"\n    python -m deepspeed.checkpoint.ds_to_universal --input_folder {shlex.quote(str(folder))} "
+            f"--output_folder {shlex.quote(str(output))}\n"
+            f'Then set "checkpoint": {{"load_universal": true}} in the config, and load the tag {output.name!r}.')
+
+
+def _check_layout(engine: Any, folder: Path, state: dict, optimizer_states: bool) -> None:
+    if (difference := by_name.layout_difference(state.get(PARAM_SHAPES), engine._get_zero_param_shapes())) is None:
+        return
+    stage_3 = engine.zero_optimization_partition_weights()
+    if stage_3 and not optimizer_states and not engine.zero_nvme_offload_optimizer():
+        engine._load_by_name = state
+        return
+    raise ZeRORuntimeException(
+        f"The optimizer's parameters are not those of {folder}, in the same order: {difference}. Build the optimizer "
+        "as it was, pass load_module_only=True for the weights alone, or have them matched by name through:" +
+        convert_command(folder))
+
+
+def _refuse_other_world_size(engine: Any, folder: Path, state: dict) -> None:
+    if state.get("dp_world_size", engine.seq_dp_world_size) != engine.seq_dp_world_size:
+        raise ZeRORuntimeException(f"{folder} is sharded for a DP world size of {state['dp_world_size']}, and this "
+                                   f"job's is {engine.seq_dp_world_size}. Convert it:{convert_command(folder)}")
+
+
+def _check_optimizer_file(path: str) -> None:
+    if os.path.isfile(path):
+        with open(path, "rb") as file:
+            if b"PK".startswith(file.read(2)) and not zipfile.is_zipfile(file):
+                raise ZeRORuntimeException(f"{path} is truncated. Load another tag.")
+        return
+    # It has other names in another precision, and in old versions.
+    ending = os.path.basename(path).removeprefix("bf16_").removesuffix("_optim_states.pt")
+    others = [other.name for other in staging.checkpoint_files(Path(path).parent)]
+    if not any(ending in name and name.endswith("optim_states.pt") for name in others):
+        raise ZeRORuntimeException(
+            f"Unable to load ZeRO checkpoint: {path} is missing, and holds a part of the weights.")
+
+
+def _refuse_tag_as_root(load_dir: str) -> None:
+    if staging.checkpoint_files(folder := Path(load_dir).absolute()):
+        raise CheckpointNotFound(f"{load_dir} is the folder of one tag. Call load_checkpoint({str(folder.parent)!r}, "
+                                 f"tag={folder.name!r}).")
+
+
+def _tags_in(load_dir: str) -> str:
+    folders = sorted(Path(load_dir).iterdir()) if os.path.isdir(load_dir) else []
+    tags = [folder.name for folder in folders if os.access(folder, os.R_OK) and staging.checkpoint_files(folder)]
+    return f" The tags there are: {', '.join(tags)}." if tags else ""

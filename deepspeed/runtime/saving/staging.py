@@ -1,0 +1,148 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Replaces the checkpoint under a tag so that a load finds the old one or the new one, whole, whenever a fault comes.
+
+The new one is written to a stage, a hidden folder inside the tag's. Each rank adds a marker once its files are on
+disk. From the last marker on, the stage is the checkpoint, and loads read it. Its files are then linked into the
+tag's folder in place of the old ones, and it is removed. Ranks pool what they see, so they need no shared folder.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from deepspeed import comm as dist
+from deepspeed.comm.together import agree
+from deepspeed.runtime.saving import files
+
+_STAGE = re.compile(r"\.saving-(\d+)")
+_MARKER = re.compile(r"done-(\d+)-of-(\d+)")
+
+Markers = dict[int, set[tuple[int, int]]]
+
+
+def checkpoint_files(folder: Path) -> list[Path]:
+    return [path for path in _listing(folder) if path.name.endswith(("model_states.pt", "optim_states.pt"))]
+
+
+def tag_to_read(what: str, folder: str | os.PathLike, tag: str) -> str:
+    """A collective. The tag itself, unless a save was cut short after its stage was complete."""
+    number = _newest_complete(agree(what, _markers(Path(folder, tag))))
+    return tag if number is None else os.path.join(tag, f".saving-{number}")
+
+
+class Stage:
+    """Making one is a collective. Ranks then write under `tag`, which is the real one if that holds nothing yet."""
+
+    def __init__(self, what: str, folder: str | os.PathLike, tag: str) -> None:
+        self._what, self._folder, self.tag = what, Path(folder, tag), tag
+        self._path: Path | None = None
+        self._leads = False
+        self.written: list[str] = []
+        reports = agree(what, (bool(checkpoint_files(self._folder)), _markers(self._folder)))
+        taken, markers = zip(*reports, strict=True)
+        if not any(taken) and not any(markers):
+            return
+        name = f".saving-{1 + max(max(seen, default=0) for seen in markers)}"
+        self._path, self.tag = self._folder / name, os.path.join(tag, name)
+        # Of the ranks that share a folder, the one that makes the stage looks after it.
+        with suppress(FileExistsError):
+            self._path.mkdir(parents=True)
+            self._leads = True
+            self._remove_stages(keep=(name, f".saving-{_newest_complete(markers)}"))
+
+    def mark_done(self) -> None:
+        for path in (*self.written, str(self._path or self._folder)):
+            files.sync(path)
+        if self._path is not None:
+            (self._path / f"done-{dist.get_rank()}-of-{dist.get_world_size()}").touch()
+            files.sync(self._path)
+
+    def publish(self) -> None:
+        """A collective, once all ranks have marked it done."""
+        if self._leads:
+            self._link_files()
+        agree(self._what)
+        if self._leads:
+            self._remove_stages()
+
+    def publish_if_last(self) -> None:
+        """For when the other ranks cannot be asked."""
+        if self._path is not None and self._path.name == f".saving-{_newest_complete([_markers(self._folder)])}":
+            with suppress(FileExistsError, FileNotFoundError):
+                (self._path / "published").mkdir()
+                self._link_files()
+                self._remove_stages()
+
+    def abandon(self) -> None:
+        """A full disk gets its space back."""
+        if self._path is None:
+            for path in self.written:
+                with suppress(OSError):
+                    os.unlink(path)
+        elif self._leads:
+            _remove(self._path)
+
+    def _link_files(self) -> None:
+        assert self._path is not None
+        # All old files go first. A tool that knows nothing of stages then finds too few, and never a mix.
+        for path in checkpoint_files(self._folder):
+            path.unlink()
+        shutil.rmtree(self._folder / "offloaded_tensors", ignore_errors=True)
+        if (self._folder / "zero" / "optimizer_state.pt").exists():
+            shutil.rmtree(self._folder / "zero")
+        for name in files.files_under(self._path):
+            if not _MARKER.fullmatch(name.name):
+                source, target = self._path / name, self._folder / name
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.unlink(missing_ok=True)
+                try:
+                    os.link(source, target)
+                except OSError:
+                    shutil.copyfile(source, target)
+                files.sync(target)
+        files.sync(self._folder)
+
+    def _remove_stages(self, keep: Iterable[str] = ()) -> None:
+        # Oldest first, so that an old complete stage never outlasts a newer one.
+        for number in sorted(_markers(self._folder)):
+            if f".saving-{number}" not in keep:
+                _remove(self._folder / f".saving-{number}")
+
+
+def _remove(stage: Path) -> None:
+    for path in _listing(stage):
+        if _MARKER.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+    files.sync(stage)
+    shutil.rmtree(stage, ignore_errors=True)
+
+
+def _listing(folder: Path) -> list[Path]:
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _markers(folder: Path) -> Markers:
+    """For each stage in a tag's folder, the (rank, world size) of the markers that this rank sees."""
+    found = {}
+    for stage in _listing(folder):
+        if number := _STAGE.fullmatch(stage.name):
+            marks = (_MARKER.fullmatch(path.name) for path in _listing(stage))
+            found[int(number[1])] = {(int(mark[1]), int(mark[2])) for mark in marks if mark}
+    return found
+
+
+def _newest_complete(views: Iterable[Markers]) -> int | None:
+    pooled: Markers = {}
+    for view in views:
+        for number, marks in view.items():
+            pooled.setdefault(number, set()).update(marks)
+    return max((number for number, marks in pooled.items() if any(size == len(marks) for _, size in marks)),
+               default=None)

@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Brings a model's tensors to rank 0, a bounded piece at a time. All ranks make the same calls."""
+
+import copy
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.together import FirstError
+from deepspeed.runtime.zero import shards
+from deepspeed.runtime.zero.utils import is_zero_param
+
+BUFFER_BYTES = 16 << 20
+
+
+def is_sharded(tensor: Any) -> bool:
+    return is_zero_param(tensor) and not shards.is_gathered_by_user(tensor)
+
+
+@dataclass
+class Weight:
+    """A tensor of the model, sharded or not."""
+    tensor: Any
+
+    @property
+    def outline(self) -> torch.Tensor:
+        shape = self.tensor.ds_shape if is_sharded(self.tensor) else self.tensor.shape
+        return torch.empty(shape, dtype=self.tensor.dtype, device="meta")
+
+    def pieces(self) -> Iterator[tuple[int, torch.Tensor]]:
+        """On rank 0, elements with the index of the first. A piece lasts until the next is asked for."""
+        param, is_writer = self.tensor, dist.get_rank() == 0
+        if not is_sharded(param):
+            yield from [(0, param.detach())] if is_writer else []
+        elif not shards.is_in_memory(param):
+            with deepspeed.zero.GatheredParameters(param):
+                yield from [(0, param.detach())] if is_writer else []
+        elif param.ds_numel:
+            yield from self._gathered_pieces(param.ds_tensor.detach(), is_writer)
+
+    def whole(self) -> torch.Tensor | None:
+        """A copy, on rank 0."""
+        whole = torch.empty_like(self.outline, device=self.tensor.device) if dist.get_rank() == 0 else None
+        for start, piece in self.pieces():
+            assert whole is not None
+            whole.view(-1)[start:start + piece.numel()].view(piece.shape).copy_(piece)
+        return whole
+
+    def _gathered_pieces(self, shard: torch.Tensor, is_writer: bool) -> Iterator[tuple[int, torch.Tensor]]:
+        group, device = self.tensor.ds_process_group, get_accelerator().current_device_name()
+        ranks = dist.get_world_size(group)
+        step = min(len(shard), max(1, BUFFER_BYTES // ranks // shard.element_size()))
+        buffer = torch.empty((ranks, step if is_writer else 0), dtype=shard.dtype, device=device)
+        for begin in range(0, len(shard), step):
+            part = shard[begin:begin + step].to(device)
+            parts = [row[:len(part)] for row in buffer] if is_writer else []
+            dist.gather(part.view(torch.uint8), [row.view(torch.uint8) for row in parts] or None,
+                        dst=dist.get_global_rank(group, 0),
+                        group=group)
+            for rank, row in enumerate(parts):
+                start = rank * len(shard) + begin
+                yield start, row[:max(0, self.tensor.ds_numel - start)]
+
+
+@dataclass
+class ComputedWeight:
+    """One of the tensors that `compute` makes on rank 0 from a whole copy of `module`."""
+    outline: torch.Tensor
+    key: str
+    module: nn.Module
+    compute: Callable[[nn.Module], dict[str, torch.Tensor]]
+    errors: FirstError
+
+    def pieces(self) -> Iterator[tuple[int, torch.Tensor]]:
+        if (whole := self.whole()) is not None:
+            yield 0, whole
+
+    def whole(self) -> torch.Tensor | None:
+        copies: dict = {id(param): Weight(param).whole() for param in self.module.parameters()}
+        if dist.get_rank() == 0 and self.errors.error is None:
+            with self.errors, torch.no_grad():
+                memo: dict = {key: nn.Parameter(whole, requires_grad=False) for key, whole in copies.items()}
+                return self.compute(copy.deepcopy(self.module, memo))[self.key].to(self.outline.dtype)
+        return None

@@ -1,0 +1,61 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Parameters that get no shard while a checkpoint is on its way, unless something needs one first."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.runtime.utils import view_as_uint8
+from deepspeed.runtime.zero import meta_parameters, shards
+from deepspeed.runtime.zero.torch_calls import Need, need_of, tensors_in
+
+# Of constructors' values, in case the checkpoint lacks their keys. Beyond it each rank keeps a part of its own.
+_KEPT_BYTES = 16 << 20
+
+
+class Deferrer(TorchFunctionMode):
+    """Notes the memory that torch.empty returns until something uses it, to tell which parameters have no values."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._blank: weakref.WeakSet = weakref.WeakSet()
+        self._room = _KEPT_BYTES
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", None) == "empty":
+            with torch._C.DisableTorchFunction():
+                self._blank.add(result.untyped_storage())
+        elif need_of(function) not in (Need.NOTHING, Need.SHAPE):
+            with torch._C.DisableTorchFunction():
+                for tensor in tensors_in((*args, *(kwargs or {}).values())):
+                    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+                        self._blank.discard(tensor.untyped_storage())
+        return result
+
+    def defer(self, param: Any) -> None:
+        """In place of the broadcast and partition of a new ZeRO-3 parameter. Blank memory was never resident."""
+        if param.untyped_storage() not in self._blank:
+            if param.nbytes > self._room:
+                return param.partition()
+            self._room -= param.nbytes
+            param.ds_initial = param.data
+        deepspeed.zero.partition_parameters.free_param(param)
+
+
+def allocate(param: Any) -> None:
+    """A collective. It gets its constructor's values on rank 0, or else those that mark it as unfilled."""
+    if (values := vars(param).get("ds_initial")) is None:
+        shards.overwrite(param, meta_parameters.fill_as_unfilled)
+        param.ds_was_meta = True
+    else:
+        values, group = values.contiguous(), param.ds_process_group
+        dist.broadcast(view_as_uint8(values), dist.get_global_rank(group, 0), group)
+        shards.overwrite(param, shards.source_of(values))

@@ -1,0 +1,103 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Speaks up when a sharded model is about to be saved in a way that would write its empty placeholders."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from torch import nn
+
+from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals import adapters, saving
+from deepspeed.runtime.zero import shards, working_set
+from deepspeed.utils import logger
+
+_ADVICE = ("To get the weights, call engine.save_pretrained(folder) or engine.save_checkpoint(folder) on every rank, "
+           "or go inside deepspeed.zero.GatheredParameters(model.parameters()).")
+# These call state_dict() for its keys, and their saves are checked in save_pretrained.
+_LIBRARIES = ("transformers", "accelerate", "peft", "trl")
+
+_meant = False
+_latest_call: tuple = ()
+
+
+@contextmanager
+def placeholders_are_meant() -> Iterator[None]:
+    """As in a ZeRO-3 checkpoint's module state, whose weights are in its other files."""
+    global _meant
+    before, _meant = _meant, True
+    try:
+        yield
+    finally:
+        _meant = before
+
+
+def are_placeholders_meant() -> bool:
+    return _meant
+
+
+def guard(module: nn.Module) -> None:
+    module._register_state_dict_hook(_warn_about_placeholders)
+    if saving.is_pretrained_model(module) or adapters.is_peft_model(module):
+        vars(module).setdefault("save_pretrained", functools.partial(_save_pretrained, module))
+
+
+def _is_empty(param: Any) -> bool:
+    return shards.is_placeholder(param) and param.ds_numel > 0
+
+
+def _warn_about_placeholders(module: nn.Module, destination: dict, *_: Any) -> None:
+    """state_dict() may be called on one rank, and for its keys alone, so it can neither gather nor raise."""
+    global _latest_call
+    if _meant or not any(_is_empty(param) and not working_set.serves(param) for param in module.parameters(False)):
+        return
+    caller = _caller()
+    if caller is None or _package(caller) in _LIBRARIES:
+        return
+    place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
+    # Once for each line and model. The first module of a call speaks for the rest.
+    places, call = vars(module).setdefault("_ds_warned_at", set()), (id(destination), place)
+    if place not in places and (call != _latest_call or len(destination) <= len(module._parameters)):
+        logger.warning(f"{place}: state_dict() of a ZeRO-3 model holds empty placeholders, not its weights, so a file "
+                       f"that is saved from it is empty. {_ADVICE}")
+    places.add(place)
+    _latest_call = call
+
+
+def _caller() -> FrameType | None:
+    frame: FrameType | None = sys._getframe()
+    while frame and (_package(frame) in ("torch", "deepspeed") or frame.f_code.co_name == "state_dict"):
+        frame = frame.f_back
+    return frame
+
+
+def _package(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    save = type(model).save_pretrained
+    if not any(map(_is_empty, model.parameters())):
+        return save(model, *args, **kwargs)
+    given = {**inspect.signature(save).bind_partial(model, *args).arguments, **kwargs}
+    if (state := given.get("state_dict")) is not None:
+        sharded = {name for name, param in model.named_parameters() if getattr(param, "ds_numel", 0)}
+        empty = {name for name, tensor in state.items() if name in sharded and not tensor.numel()}
+    elif "state_dict" in given and (dist.get_rank() != 0 or not given.get("is_main_process", True)):
+        # Only rank 0 gets the gathered state dict, which scripts then pass on every rank.
+        return None
+    else:
+        empty = {name for name, param in model.named_parameters() if _is_empty(param)}
+    with placeholders_are_meant():
+        if empty and adapters.has_adapter(model):
+            empty.intersection_update(adapters.saved_parameters(model))
+        if empty:
+            raise RuntimeError(f"{type(model).__name__}.save_pretrained would write empty weights, such as "
+                               f"{min(empty)}, because ZeRO-3 has sharded them. {_ADVICE}")
+        return save(model, *args, **kwargs)

@@ -1,0 +1,233 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""load_checkpoint restores every parameter, or says how to."""
+
+import argparse
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.checkpoint import ds_to_universal
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from unit.common import DistributedTest, build_ops_once, choose_backend, gpu_count
+from unit.oracle import (assert_same_step, engine_config, engine_step, plain_step, random_batch, sgd_engine,
+                         tiny_model)
+from unit.ranks import Ranks, free_port
+from unit.runtime.saving.scripts import Net, assert_state, engine_of, on_rank_0, plain, run_python, train
+from unit.util import logged_warnings
+
+UNIVERSAL = dict(checkpoint=dict(load_universal=True))
+
+
+def convert(folder, output):
+    ds_to_universal.main(
+        argparse.Namespace(input_folder=folder,
+                           output_folder=output,
+                           num_extract_workers=1,
+                           num_merge_workers=1,
+                           keep_temp_folder=False,
+                           strict=True,
+                           inject_missing_state=False))
+
+
+class TestSameRanks(DistributedTest):
+    reuse_dist_env = True
+
+    @pytest.mark.parametrize("stage, zero", [(0, {}), (1, {}), (2, {}), (3, {}), (3, dict(zero_hpz_partition_size=2))])
+    def test_everything_round_trips(self, tmp_path, stage, zero):
+        folder = tmp_path / "run[lr=1]"
+        train(engine_of(Net(), stage, zero=zero)).save_checkpoint(folder, "a*")
+        resumed = train(engine_of(Net(1), stage, zero=zero))
+        resumed.load_checkpoint(folder)
+        assert_state(train(resumed), plain(2))
+        if stage:
+            torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(folder), plain(1))
+
+    def test_without_the_frozen_parameters(self, tmp_path):
+        train(engine_of(Net())).save_checkpoint(tmp_path, exclude_frozen_parameters=True)
+        net = Net(1)
+        net.frozen = Net().frozen
+        resumed = engine_of(net)
+        resumed.load_checkpoint(tmp_path, load_module_strict=False)
+        assert_state(resumed, plain(1))
+        assert plain(1).keys() - get_fp32_state_dict_from_zero_checkpoint(tmp_path).keys() == {
+            "frozen.weight", "frozen.bias"
+        }
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_another_order(self, tmp_path, stage):
+        train(engine_of(Net(), stage)).save_checkpoint(tmp_path)
+        resumed = engine_of(Net(1), stage, swapped=True)
+        with pytest.raises(Exception, match="same order: it has b.weight .* has a.weight.*load_module_only=True"):
+            resumed.load_checkpoint(tmp_path)
+        assert_state(resumed, Net(1).state_dict())
+        resumed.load_checkpoint(tmp_path, load_module_only=True)
+        assert_state(resumed, plain(1))
+        resumed.save_checkpoint(tmp_path)
+        torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(tmp_path), plain(1))
+
+    def test_other_names_in_the_same_order(self, tmp_path):
+        layers = [nn.Linear(3, 3), nn.Linear(3, 3)]
+        want = {f"0.{name}": tensor.clone() for name, tensor in layers[0].state_dict().items()}
+        broadcast = [want]
+        dist.broadcast_object_list(broadcast, 0)
+        sgd_engine(layers[0], engine_config()).save_checkpoint(tmp_path)
+        resumed = sgd_engine(nn.Sequential(layers[1]), engine_config())
+        resumed.load_checkpoint(tmp_path, load_module_strict=False)
+        assert_state(resumed, broadcast[0])
+
+    def test_another_shape_of_the_same_size(self, tmp_path):
+        sgd_engine(nn.Linear(2, 6, bias=False), engine_config()).save_checkpoint(tmp_path)
+        with pytest.raises(Exception, match=r"size mismatch for weight.*\(6, 2\).*\(2, 6\)"):
+            sgd_engine(nn.Linear(6, 2, bias=False), engine_config()).load_checkpoint(tmp_path)
+
+    @pytest.mark.parametrize("stage", [0, 3])
+    @pytest.mark.parametrize("bf16", [False, True])
+    def test_an_engine_with_no_optimizer(self, tmp_path, stage, bf16):
+        options = dict(stage=stage, bf16=dict(enabled=bf16))
+        dtype = torch.bfloat16 if bf16 else torch.float32
+        want = {name: tensor.to(dtype) if name != "shift" else tensor for name, tensor in plain(0).items()}
+        for number, (saver, loader) in enumerate([(None, None), ("adam", None), (None, "adam")]):
+            engine_of(Net(), optimizer=saver, **options).save_checkpoint(tmp_path, number)
+            resumed = engine_of(Net(1), optimizer=loader, **options)
+            resumed.load_checkpoint(tmp_path, load_module_only=bool(loader))
+            assert_state(resumed, want)
+            if stage:
+                saved = get_fp32_state_dict_from_zero_checkpoint(tmp_path)
+                torch.testing.assert_close(saved, want, check_dtype=False, rtol=0, atol=0)
+
+    def test_folders_without_the_checkpoint(self, tmp_path):
+        engine = engine_of(Net())
+        assert engine.load_checkpoint(tmp_path) == engine.load_checkpoint(tmp_path / "new") == (None, None)
+        engine.save_checkpoint(tmp_path, "best", save_latest=False)
+        with logged_warnings() as warnings:
+            assert engine.load_checkpoint(tmp_path) == (None, None)
+        assert "The tags there are: best" in warnings[0]
+        with pytest.raises(FileNotFoundError, match="tag 'bset'.*The tags there are: best"):
+            engine.load_checkpoint(tmp_path, "bset")
+        for tag in (None, "best"):
+            with pytest.raises(FileNotFoundError, match=re.escape(f"load_checkpoint('{tmp_path}', tag='best')")):
+                engine.load_checkpoint(tmp_path / "best", tag)
+        with pytest.raises(FileNotFoundError, match="saved at ZeRO stage 3"):
+            engine_of(Net(), 2).load_checkpoint(tmp_path, "best")
+        on_rank_0((tmp_path / "latest").write_bytes, b"\xef\xbb\xbfbest\r\n")
+        assert engine.load_checkpoint(tmp_path)[0]
+
+
+CASES = [(3, "adam"), (3, "momentum"), (3, "sgd"), (2, "adam"), (2, "momentum")]
+
+
+def sp_engine(size, **extra):
+    model = tiny_model(initializer_range=0.2 if size == 2 else 0.1)
+    model.model.embed_tokens.requires_grad_(False)
+    return sgd_engine(model, engine_config(sequence_parallel=dict(size=size), **extra))
+
+
+def save_all(folder):
+    for stage, optimizer in CASES:
+        train(engine_of(Net(), stage, optimizer), 2).save_checkpoint(folder / f"{stage}{optimizer}", "last")
+    sp_engine(2).save_checkpoint(folder / "sp", "last")
+
+
+@pytest.fixture(scope="module")
+def saved_on_2_ranks(tmp_path_factory):
+    folder, backend = tmp_path_factory.mktemp("saved") / "run [1]", choose_backend(None, 2, gpu_count(), False)
+    build_ops_once(backend)
+    ranks = Ranks(2, backend, True, True)
+    ranks.run(save_all, dict(folder=folder), DistributedTest.exec_timeout)
+    ranks.close()
+    return folder
+
+
+class TestOtherRanks(DistributedTest):
+    reuse_dist_env = True
+    world_size = 3
+
+    @pytest.mark.parametrize("stage, optimizer", CASES)
+    def test_through_the_universal_format(self, saved_on_2_ranks, stage, optimizer):
+        folder = saved_on_2_ranks / f"{stage}{optimizer}"
+        with pytest.raises(Exception, match="world size of 2, and this job's is 3") as refusal:
+            engine_of(Net(1), stage, optimizer).load_checkpoint(folder)
+        command = shlex.split(str(refusal.value).splitlines()[1])
+        if (stage, optimizer) == CASES[0]:
+            on_rank_0(run_python, *command[1:])
+        else:
+            on_rank_0(convert, command[4], command[6])
+        resumed = engine_of(Net(1), stage, optimizer, swapped=True, **UNIVERSAL)
+        resumed.load_checkpoint(folder)
+        assert_state(train(resumed, 2), plain(4, optimizer))
+        if stage == 3:
+            for_inference = engine_of(Net(1), optimizer=None, **UNIVERSAL)
+            for_inference.load_checkpoint(folder)
+            assert_state(for_inference, plain(2, optimizer))
+
+    def test_another_sequence_parallel_size(self, saved_on_2_ranks):
+        reference, batch = tiny_model(), random_batch(0)
+        reference.model.embed_tokens.requires_grad_(False)
+        want = plain_step(reference, [batch])
+        on_rank_0(convert, saved_on_2_ranks / "sp" / "last", saved_on_2_ranks / "sp" / "universal")
+        engine = sp_engine(3, **UNIVERSAL)
+        engine.load_checkpoint(saved_on_2_ranks / "sp")
+        assert_same_step(engine_step(engine, engine.shard_loader([batch] if dist.get_rank() == 0 else [])), want)
+
+
+RELEASE = Path(deepspeed.__file__).resolve().parents[2] / "upstream"
+ON_THE_RELEASE = """
+import sys, deepspeed, torch
+from pathlib import Path
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+from unit.runtime.saving.scripts import *
+from unit.runtime.saving.test_resume import convert
+assert "+longseq" not in deepspeed.__version__
+deepspeed.init_distributed()
+folder = Path(sys.argv[1])
+for stage in (1, 2, 3):
+    net = Net(1)
+    net.unheld = Net().unheld
+    engine = engine_of(net, stage)
+    engine.load_checkpoint(folder / f"ours{stage}")
+    torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(folder / f"ours{stage}"), plain(1))
+    assert_state(train(engine), plain(2))
+    engine.save_checkpoint(folder / f"theirs{stage}", "last")
+on_rank_0(convert, str(folder / "theirs3" / "last"), str(folder / "theirs3" / "universal"))
+"""
+
+
+class TestWithTheRelease(DistributedTest):
+    exec_timeout = 400
+
+    def test_both_directions(self, tmp_path):
+        for stage in (1, 2, 3):
+            engine = engine_of(Net(), stage)
+            engine.save_checkpoint(tmp_path / f"ours{stage}", "last")
+            train(engine).save_checkpoint(tmp_path / f"ours{stage}", "last")
+        port = [free_port()]
+        dist.broadcast_object_list(port, 0)
+        paths = os.pathsep.join(map(str, [RELEASE, Path(__file__).parents[3]]))
+        # Its ops would replace ours in a shared folder.
+        run_python("-c",
+                   ON_THE_RELEASE,
+                   tmp_path,
+                   cwd=tmp_path,
+                   env=dict(os.environ,
+                            PYTHONPATH=paths,
+                            MASTER_PORT=str(port[0]),
+                            TORCH_EXTENSIONS_DIR=str(RELEASE.with_name("upstream_ops"))))
+        dist.barrier()
+        for stage, extra in [(1, {}), (2, {}), (3, {}), (3, UNIVERSAL)]:
+            net = Net(1)
+            if stage == 3:
+                net.unheld = Net().unheld
+            engine = engine_of(net, stage, **extra)
+            with logged_warnings() as warnings:
+                engine.load_checkpoint(tmp_path / f"theirs{stage}")
+            assert any("no values for 2 parameters" in warning for warning in warnings) == (stage == 3)
+            assert_state(train(engine), plain(3))
