@@ -17,7 +17,7 @@ import hjson
 
 from deepspeed.utils import logger
 
-from .config_utils import dict_raise_error_on_duplicate_keys
+from .config_spelling import warn_about_slips
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
 
 AUTO = "auto"
@@ -52,7 +52,7 @@ def read_config(config: dict | str | os.PathLike) -> dict:
         encoding = json.detect_encoding(data)
         # A comment saved in a legacy code page is no reason to refuse the file.
         text = data.decode(encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict")
-        content = hjson.loads(text, object_pairs_hook=dict_raise_error_on_duplicate_keys)
+        content = _parse(text, config)
     else:
         try:
             content = hjson.loads(base64.urlsafe_b64decode(config).decode())  # type: ignore[arg-type]
@@ -64,6 +64,30 @@ def read_config(config: dict | str | os.PathLike) -> dict:
     return content
 
 
+def _parse(text: str, path: str | os.PathLike) -> Any:
+
+    def without_duplicates(pairs: list) -> dict:
+        keys = [key for key, _ in pairs]
+        for key in (key for number, key in enumerate(keys) if key in keys[:number]):
+            starts = [match.start() for match in re.finditer(rf"(?<!\w){re.escape(key)}[\"']?\s*:", text)]
+            lines = ", ".join(str(text.count("\n", 0, start) + 1) for start in starts)
+            raise ValueError(f'Duplicate keys in the DeepSpeed config {path}: "{key}" (see lines {lines}).')
+        return dict(pairs)
+
+    try:
+        return hjson.loads(text, object_pairs_hook=without_duplicates)
+    except hjson.HjsonDecodeError as error:
+        line, reason = error.lineno, error.msg
+        # Hjson takes a slip for unquoted text and fails further on. JSON's complaint is where the slip is.
+        try:
+            json.loads(text)
+        except json.JSONDecodeError as strict:
+            if not re.search(r"#|//|/\*", text) and not strict.msg.startswith("Expecting property name"):
+                line, reason = strict.lineno, strict.msg
+        error.args = (f"The DeepSpeed config {path} does not parse, at line {line}: {reason}", )
+        raise
+
+
 def normalize_config(config: dict, *, provisional: bool = False, unused: Collection[str] = ()) -> dict:
     """`config` with text read as numbers and flags, and each "auto" left to its default or refused.
 
@@ -73,6 +97,7 @@ def normalize_config(config: dict, *, provisional: bool = False, unused: Collect
         provisional: refuse no "auto", because someone may still fill it in.
         unused: top-level sections that will not be read, and so may keep an "auto" that needs a value.
     """
+    warn_about_slips(config)
     autos: list[str] = []
     plain = _plain(config, "", autos)
     if provisional:
@@ -134,7 +159,8 @@ def _from_text(text: str) -> Any:
     if _FLOAT.fullmatch(word):
         # Like Hjson with a bare 1e9, so that sizes can index and count.
         return int(float(word)) if float(word).is_integer() and float(word) > 1 else float(word)
-    return {"true": True, "false": False}.get(word, text)
+    # Hjson reads Python's `False,` as text, with the comma.
+    return {"true": True, "false": False}.get(word.removesuffix(","), text)
 
 
 def _undetermined_batch_keys(plain: dict, autos: list[str]) -> list[str]:
