@@ -22,10 +22,13 @@ BUILD = Path(__file__).resolve().parents[1] / "build"
 FORK, RELEASE = BUILD / "tree", BUILD / "upstream"
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload([
-    "torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2",
-    "transformers.models.auto.modeling_auto"
-])
+_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"]
+_processes.set_forkserver_preload(_PRELOADED)
+
+
+def preload_fork() -> None:
+    """Ranks then start in a moment. Call it first, and only for runs of the fork on the CPU."""
+    _processes.set_forkserver_preload([*_PRELOADED, "deepspeed"])
 
 
 def on_gpus(ranks: int) -> bool:
@@ -47,14 +50,16 @@ def start(package: Path, ranks: int, function: Callable, *args: Any) -> tuple[li
     return processes, results
 
 
-def run(package: Path, ranks: int, function: Callable, *args: Any) -> Any:
+def run(package: Path, ranks: int, function: Callable, *args: Any, timeout: float = 1800) -> Any:
     processes, results = start(package, ranks, function, *args)
-    returned = []
+    returned, deadline = [], time.monotonic() + timeout
     try:
         while None in (codes := [process.exitcode for process in processes]) and not any(codes):
             # A long result blocks its rank until it is read.
             if not results.empty():
                 returned.append(results.get())
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"The ranks have run for {timeout} s.")
             time.sleep(0.05)
         if any(codes):
             raise RuntimeError(f"The ranks ended with the exit codes {codes}.")

@@ -36,9 +36,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sequences", type=positive, default=2, help="drawn from the text (default: %(default)s)")
     parser.add_argument("--epochs", type=positive, default=3, help="passes over them (default: %(default)s)")
     parser.add_argument("--lr", type=float, default=3e-5, help="learning rate (default: %(default)s)")
+    parser.add_argument("--output", type=Path, default=Path("build/demo"), help="the folder for the tuned model")
     parser.add_argument("--no-compare",
                         action="store_true",
-                        help="skip the comparison with plain PyTorch, for which rank 0 briefly loads the whole model")
+                        help="skip the comparison and the reload, for which rank 0 loads the whole model")
     parser.add_argument("--local_rank", type=int, help="set by the launcher")
     return parser.parse_args()
 
@@ -80,6 +81,12 @@ def compare(loss: float, expected: float, dtype: torch.dtype) -> None:
     say(f"first loss {loss:.5f}, plain PyTorch {expected:.5f}")
     if not math.isclose(loss, expected, rel_tol=1e-4 if dtype == torch.float32 else 2e-2):
         sys.exit("The sharded loss differs from plain PyTorch's. If the model has dropout, pass --no-compare.")
+
+
+def reload_and_generate(folder: Path, tokenizer: Any, prompt_BS: torch.Tensor) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(prompt_BS.device)
+    ids_BS = model.generate(prompt_BS, attention_mask=torch.ones_like(prompt_BS), max_new_tokens=24, do_sample=False)
+    say(f"reloaded with plain transformers, it writes: {tokenizer.decode(ids_BS[0])!r}")
 
 
 def show_shares(model: Any) -> None:
@@ -144,6 +151,14 @@ def main() -> None:
                 compare(losses[0], expected, dtype)
             say(f"  step {step}/{len(sequences)}: loss {losses[-1]:.5f} ({time.perf_counter() - start:.1f} s)")
         say(f"epoch {epoch}/{arguments.epochs}: mean loss {sum(losses) / len(losses):.5f}")
+
+    engine.save_pretrained(arguments.output)
+    if dist.get_rank() == 0:
+        tokenizer.save_pretrained(arguments.output)
+        say(f"saved to {arguments.output}")
+        if not arguments.no_compare:
+            reload_and_generate(arguments.output, tokenizer, sequences[0][:, :8].to(engine.device))
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -69,6 +69,8 @@ def test_trains_under_the_launcher(tmp_path, pytestconfig, record_property):
     assert first == pytest.approx(plain, rel=1e-4 if backend == "gloo" else 2e-2)
     before, _, _, after = map(float, re.findall(r"mean loss (\S+)", output))
     assert after < before / 2
+    written = re.search(r"it writes: '(.*)'", output)[1]
+    assert len(written.split()) > 8 and written in " ".join(TEXT.split() * 5)
 
 
 @pytest.mark.usefixtures("model_and_data")

@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Kills ranks at seeded random moments while they save over a checkpoint and an export, and loads what is left.
+
+    python benchmarks/kills.py [--kills 100] [--seed 0] [--release]
+
+Before each save every weight is set to the step's number, so a mix of two saves shows. It fails unless every load
+gives one whole step, no older than the last save that returned. With --release it runs 0.20.3, whose
+export is save_16bit_model. It always runs on the CPU.
+"""
+
+import argparse
+import collections
+import os
+import random
+import shutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from side_by_side import FORK, RELEASE, preload_fork, print_table, run, start
+
+RANKS = 2
+CONFIG = transformers.Qwen2Config(vocab_size=2000,
+                                  hidden_size=128,
+                                  intermediate_size=256,
+                                  num_hidden_layers=2,
+                                  num_attention_heads=4,
+                                  num_key_value_heads=4)
+
+
+def make_engine() -> Any:
+    import deepspeed
+    model = transformers.Qwen2ForCausalLM(CONFIG)
+    model.model.embed_tokens.requires_grad_(False)
+    zero = dict(stage=3, reduce_bucket_size=10_000, stage3_gather_16bit_weights_on_model_save=True)
+    config = dict(train_micro_batch_size_per_gpu=1, zero_optimization=zero, zero_allow_untested_optimizer=True)
+    return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
+
+
+def keep_saving(folder: Path, first_step: int, is_release: bool) -> None:
+    """Each save is noted in a journal before and after."""
+    engine = make_engine()
+    sys.stderr = open(os.devnull, "w")
+    saves = dict(checkpoint=lambda: engine.save_checkpoint(folder / "checkpoint", "last"),
+                 export=lambda: (engine.save_16bit_model if is_release else engine.save_pretrained)(folder / "export"))
+    if is_release:
+        CONFIG.save_pretrained(folder / "export")
+    with open(folder / "journal", "a", buffering=1) as journal:
+        for step in range(first_step, first_step + 1000):
+            engine.global_steps = step
+            for tensor in (*engine.optimizer.fp32_partitioned_groups_flat, *(p.ds_tensor
+                                                                             for p in engine.parameters())):
+                tensor.data.fill_(step)
+            for kind, save in saves.items():
+                for event in ("begin", "end"):
+                    if engine.global_rank == 0:
+                        print(event, kind, step, file=journal)
+                    if event == "begin":
+                        save()
+
+
+def checkpoint_steps(folder: Path) -> set[float]:
+    import deepspeed
+    engine = make_engine()
+    engine.load_checkpoint(folder / "checkpoint")
+    with deepspeed.zero.GatheredParameters(engine.parameters()):
+        return {engine.global_steps, *steps_of(engine)}
+
+
+def steps_of(model: Any) -> set[float]:
+    return {bound.item() for param in model.parameters() for bound in param.aminmax()}
+
+
+def events(folder: Path) -> list[list[str]]:
+    path = folder / "journal"
+    return [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+
+
+def kill_one(package: Path, folder: Path, number: int, chance: random.Random) -> str:
+    """Returns which save was under way."""
+    processes, _ = start(package, RANKS, keep_saving, folder, 1000 * number, package == RELEASE)
+    try:
+        # Two full rounds come first, whose second is timed.
+        times = []
+        for step in (1000 * number + 1, 1000 * number + 2):
+            while ["begin", "checkpoint", str(step)] not in events(folder):
+                if any(process.exitcode is not None for process in processes):
+                    raise RuntimeError("A rank has failed before it was killed.")
+                time.sleep(0.001)
+            times.append(time.perf_counter())
+        time.sleep(chance.uniform(0, 2 * (times[1] - times[0])))
+        # A launcher takes a moment to stop the others.
+        chance.choice(processes).kill()
+        time.sleep(chance.choice([0, 0.01, 0.2]))
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return events(folder)[-1][1]
+
+
+def outcome(package: Path, folder: Path, kind: str) -> str:
+    try:
+        if kind == "checkpoint":
+            steps = run(package, RANKS, checkpoint_steps, folder, timeout=30)
+        else:
+            steps = steps_of(transformers.AutoModelForCausalLM.from_pretrained(folder / "export"))
+    except Exception:
+        return "unreadable"
+    returned = max(int(step) for event, saved, step in events(folder) if (event, saved) == ("end", kind))
+    return {(returned, ): "old", (returned + 1, ): "new"}.get(tuple(steps), "wrong")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--release", action="store_true")
+    options = parser.parse_args()
+    os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
+    transformers.logging.disable_progress_bar()
+    package, chance = RELEASE if options.release else FORK, random.Random(options.seed)
+    if package == FORK:
+        preload_fork()
+    counts: collections.Counter = collections.Counter()
+    kinds, outcomes = ("checkpoint", "export"), ("old", "new", "unreadable", "wrong")
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        for number in range(1, options.kills + 1):
+            interrupted = kill_one(package, folder, number, chance)
+            results = {kind: outcome(package, folder, kind) for kind in kinds}
+            faults = [result for result in results.values() if result in outcomes[2:]]
+            counts[interrupted, faults[0] if faults else results[interrupted]] += 1
+            # What a kill leaves is otherwise kept, for the next save to cope with.
+            if faults:
+                shutil.rmtree(folder)
+                folder.mkdir()
+    print_table(["Killed while saving the", *(f"Loads {name}" for name in outcomes)],
+                [[kind, *(str(counts[kind, name]) for name in outcomes)] for kind in kinds])
+    sys.exit(any(counts[kind, name] for kind in kinds for name in outcomes[2:]))
+
+
+if __name__ == "__main__":
+    main()
