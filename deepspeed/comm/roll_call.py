@@ -18,13 +18,16 @@ from deepspeed.utils import logger
 from . import comm
 
 PATIENCE_VARIABLE = "DS_LONE_RANK_TIMEOUT"
-_PATIENCE = 45.0
 
 _calls: collections.Counter = collections.Counter()
 
 
 def this_rank() -> str:
     return f"rank {comm.get_rank()} ({socket.gethostname()})"
+
+
+def _patience() -> float:
+    return float(os.environ.get(PATIENCE_VARIABLE, 45))
 
 
 class RollCall:
@@ -78,7 +81,7 @@ class RollCall:
         if store.add(f"{prefix}/count", 1) == len(self._ranks):
             store.set(f"{prefix}/all", "")
         timeout = store.timeout.total_seconds()
-        patience = min(float(os.environ.get(PATIENCE_VARIABLE, _PATIENCE)), timeout)
+        patience = min(_patience(), timeout)
         start, warned = time.monotonic(), False
         while not store.check([f"{prefix}/all"]):
             if store.check([excuse]):
@@ -102,6 +105,8 @@ class RollCall:
     def led_by_first_rank(self) -> Iterator[None]:
         """For work that the first rank does, and may come for alone. Others that come wait for its outcome."""
         store, is_first = self._store, comm.get_rank() == self._ranks[0]
+        if is_first:
+            self.raise_flag("begun")
         try:
             yield
         except Exception as error:
@@ -112,6 +117,11 @@ class RollCall:
             if is_first and store is not None:
                 store.set(f"{self._prefix}/done", "")
         if not is_first and store is not None:
+            deadline = time.monotonic() + _patience()
+            while not self.sees_flag("begun"):
+                if time.monotonic() > deadline:
+                    return logger.warning(f"Rank {self._ranks[0]} has not called {self._what}, and only it writes.")
+                time.sleep(0.01)
             store.wait([f"{self._prefix}/done"])
             if store.check([f"{self._prefix}/excuse"]):
                 raise RuntimeError(f"{self._what} failed on {store.get(f'{self._prefix}/excuse').decode()}")

@@ -39,12 +39,12 @@ def is_zero3() -> bool:
     return need(_INTEGRATION, "is_deepspeed_zero3_enabled")()
 
 
-def told_of_zero3() -> Any:
-    """A context in which transformers acts as if an HfDeepSpeedConfig were alive."""
-    if is_zero3():
+def told_of_zero3(enabled: bool = True) -> Any:
+    """A context in which transformers acts as if an HfDeepSpeedConfig were alive, or as if none were."""
+    if is_zero3() == enabled:
         return nullcontext()
     need(_INTEGRATION, "_hf_deepspeed_config_weak_ref")
-    config = SimpleNamespace(config={"zero_optimization": {"stage": 3}}, is_zero3=lambda: True)
+    config = SimpleNamespace(config={"zero_optimization": {"stage": 3}}, is_zero3=lambda: True) if enabled else None
     return mock.patch.object(sys.modules[_INTEGRATION], "_hf_deepspeed_config_weak_ref", lambda: config)
 
 

@@ -4,6 +4,7 @@
 """What transformers' save_pretrained does besides writing the weights."""
 
 import copy
+import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import adapters
-from .names import model_base_class
+from .names import MODELING, model_base_class, need
 
 _CORE = "transformers.core_model_loading"
 
@@ -26,7 +27,15 @@ def is_pretrained_model(model: Any) -> bool:
 
 def is_exportable(model: Any) -> bool:
     """Whether its own save_pretrained is one that is known here. A quantizer has a format of its own."""
-    return adapters.has_adapter(model) or (is_pretrained_model(model) and getattr(model, "hf_quantizer", None) is None)
+    own = getattr(type(model), "save_pretrained", None)
+    if adapters.is_peft_model(model):
+        return own is sys.modules["peft"].PeftModel.save_pretrained
+    has_quantizer = getattr(model, "hf_quantizer", None) is not None and not adapters.has_adapter(model)
+    return is_pretrained_model(model) and own is _base_method() and not has_quantizer
+
+
+def _base_method() -> Callable:
+    return need(MODELING, "PreTrainedModel").save_pretrained
 
 
 def is_tied(model: Any, name: str) -> bool:
@@ -50,7 +59,11 @@ def save_configs(model: Any, folder: Path, untied: bool) -> None:
     for part in (config, config.get_text_config()) if untied else ():
         part.tie_word_embeddings = False
     with mock.patch.dict(vars(model), config=config, _hf_peft_config_loaded=False):
-        model.save_pretrained(folder, state_dict={})
+        save = type(model).save_pretrained
+        takes = inspect.signature(save).parameters.values()
+        if not any(option.name == "state_dict" or option.kind is option.VAR_KEYWORD for option in takes):
+            save = _base_method()
+        save(model, folder, state_dict={})
     for path in folder.glob("model*.safetensors*"):
         path.unlink()
 

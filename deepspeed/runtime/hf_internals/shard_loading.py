@@ -20,7 +20,7 @@ import torch
 from deepspeed.runtime.zero.utils import is_zero_param
 
 from . import patterns
-from .loading import is_zero3
+from .loading import is_zero3, told_of_zero3
 from .names import MODELING, model_base_class
 
 _CORE = "transformers.core_model_loading"
@@ -161,8 +161,13 @@ def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: An
 
 @contextmanager
 def _finalizing(weights: Any, model: Any, loading_info: Any) -> Iterator[None]:
-    # transformers would gather all missing parameters at once.
-    vars(model)["_initialize_missing_keys"] = lambda *_: model.initialize_weights()
+
+    def initialize_missing(*_: Any) -> None:
+        # Its ZeRO-3 branches gather all missing parameters at once, and some models' compute on rank 0 alone.
+        with told_of_zero3(False):
+            model.initialize_weights()
+
+    vars(model)["_initialize_missing_keys"] = initialize_missing
     try:
         with (weights.completing(model, loading_info.missing_and_mismatched()),
               mock.patch.object(sys.modules[MODELING], "_tied_params_are_equal", weights.are_equal)):

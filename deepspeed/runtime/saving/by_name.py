@@ -33,6 +33,21 @@ def optimized_names(engine: Any) -> set[str]:
     return {name for group in engine._get_zero_param_shapes() for name in group}
 
 
+def layout(engine: Any) -> Layout | None:
+    """The optimizer's parameters, in the order of its state. Only at stage 0 may some be outside the model."""
+    if engine.zero_optimization():
+        return engine._get_zero_param_shapes()
+    if not has_optimizer(engine):
+        return None
+    optimizer = engine.optimizer
+    groups = getattr(optimizer, "bf16_groups", None) or getattr(optimizer, "fp16_groups", None)
+    groups = groups or [group["params"] for group in getattr(optimizer, "param_groups", ())]
+    return [{
+        engine.param_names.get(param, f"parameter {number}"): param.shape
+        for number, param in enumerate(group)
+    } for group in groups]
+
+
 def unoptimized_entry(engine: Any) -> dict:
     """For a ZeRO-3 model_states file that leaves out the frozen parameters."""
     found = {

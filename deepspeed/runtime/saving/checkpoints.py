@@ -5,7 +5,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -91,7 +91,8 @@ def _abandoned_on_error(stage: Stage) -> Iterator[None]:
     except Exception as error:
         # After a lost connection the others may have gone on, and the stage may be the checkpoint.
         if "ds_is_on_every_rank" in vars(error):
-            stage.abandon()
+            with suppress(OSError):
+                stage.abandon()
             dist.barrier()
         raise
 

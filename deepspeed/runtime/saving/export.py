@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from tqdm import tqdm
@@ -25,42 +25,34 @@ from deepspeed.runtime.saving.weights import ComputedWeight, Weight, is_sharded
 from deepspeed.runtime.zero.empty_saves import placeholders_are_meant
 
 _WHAT = "save_pretrained"
-# A script may pass these, as it would to the model's own method. They change nothing here.
-_IMPLIED = ("is_main_process", "save_function", "safe_serialization")
+# The last three change nothing here. A script may pass them as it would to the model's own method.
+_KNOWN = ("max_shard_size", "save_original_format", "is_main_process", "save_function", "safe_serialization")
 
 
-class Format(NamedTuple):
-    max_shard_size: int | str
-    merge_adapter: bool
-    original: bool
-
-
-def save_pretrained(engine: Any, folder: str | os.PathLike, args: tuple, options: dict, form: Format) -> None:
+def save_pretrained(engine: Any, folder: str | os.PathLike, args: tuple, options: dict) -> None:
     """What this cannot take goes to the model's own method, as in 0.20.3, if that would write whole weights."""
-    max_shard_size, merge_adapter, save_original_format = form
-    model = engine.module
-    sharded = any(map(is_sharded, model.parameters()))
-    is_plain = not (args or options.keys() - set(_IMPLIED)) and options.get("safe_serialization", True)
-    is_split = engine.mp_world_size > 1 or engine.autotp_size(
-    ) > 1 or engine.pipeline_parallelism or engine.has_moe_layers
-    needs_us = sharded or merge_adapter or (is_plain and saving.is_exportable(model))
+    model = getattr(engine.module, "_orig_mod", engine.module)
+    merge_adapter, sharded = options.pop("merge_adapter", False), any(map(is_sharded, model.parameters()))
+    others = [*args, *(options.keys() - set(_KNOWN))
+              ] + ["safe_serialization"] * (not options.get("safe_serialization", True))
+    needs_us = sharded or merge_adapter or (not others and saving.is_exportable(model))
     if hasattr(model, "save_pretrained") and ("state_dict" in options or not needs_us):
-        if saving.is_pretrained_model(model):
-            options.update(max_shard_size=max_shard_size, save_original_format=save_original_format)
         return model.save_pretrained(folder, *args, **options)
-    if not is_plain:
-        raise TypeError(f"engine.save_pretrained cannot pass {[*args, *options]} on for a sharded or merged model. It "
-                        "takes max_shard_size, merge_adapter and save_original_format.")
-    if is_split:
+    if others:
+        raise TypeError(f"engine.save_pretrained cannot pass {others} on for a sharded or merged model. It takes "
+                        "max_shard_size, merge_adapter and save_original_format.")
+    if max(engine.mp_world_size, engine.autotp_size()) > 1 or engine.pipeline_parallelism or engine.has_moe_layers:
         raise NotImplementedError("engine.save_pretrained does not join tensor-, pipeline- or expert-parallel models. "
                                   "Call save_checkpoint, and convert that with ds_to_universal.")
+    max_bytes, original_format = _bytes(options.get("max_shard_size",
+                                                    "5GB")), options.get("save_original_format", True)
     with _saving(engine, _WHAT, sharded), _staged(Path(folder)) as (stage, errors):
         if merge_adapter and not adapters.has_adapter(model):
             raise ValueError("merge_adapter=True needs a model with a peft adapter.")
         if adapters.has_adapter(model) and not merge_adapter:
             _save_adapter(model, stage, Path(folder), sharded, errors)
         else:
-            _save_model(model, stage, Path(folder), _bytes(max_shard_size), save_original_format, errors)
+            _save_model(model, stage, Path(folder), max_bytes, original_format, errors)
 
 
 def save_weights_file(engine: Any, folder: str, name: str, exclude_frozen_parameters: bool) -> None:
@@ -142,7 +134,8 @@ def _save_model(model: Any, stage: Path, folder: Path, max_bytes: int, original_
     model = adapters.base_model(model)
     weights, untied = _merged_weights(model, errors) if merging else (_weights(model), False)
     outlines = {name: weight.outline for name, weight in weights.items()}
-    for name in saving.left_out(model, {name: getattr(weight, "tensor", weight) for name, weight in weights.items()}):
+    tensors = {name: weight if untied else getattr(weight, "tensor", weight) for name, weight in weights.items()}
+    for name in saving.left_out(model, tensors):
         del weights[name]
     plan = saving.Conversions(model, outlines, list(weights), original_format)
     if is_writer and errors.error is None:
@@ -160,16 +153,19 @@ def _save_model(model: Any, stage: Path, folder: Path, max_bytes: int, original_
 
 
 def _weights(model: Any) -> dict[str, Any]:
-    return {
-        name: Weight(tensor)
-        for name, tensor in model.state_dict(keep_vars=True).items() if torch.is_tensor(tensor)
-    }
+    state = model.state_dict(keep_vars=True)
+    return {_uncompiled(name): Weight(tensor) for name, tensor in state.items() if torch.is_tensor(tensor)}
+
+
+def _uncompiled(name: str) -> str:
+    return name.replace("_orig_mod.", "")
 
 
 def _merged_weights(model: Any, errors: FirstError) -> tuple[dict[str, Any], bool]:
-    """The weights as merge_and_unload would leave them, and whether that takes a tied pair apart."""
+    """The weights as merge_and_unload would leave them, and whether a tied pair parts, which unties them all."""
     weights, untied = _weights(model), False
     for prefix, wrapper, inner in adapters.wrappers(model):
+        prefix = _uncompiled(prefix)
         weights = {name: weight for name, weight in weights.items() if not name.startswith(prefix)}
         for key, weight in _weights(inner).items():
             weights[prefix + key] = ComputedWeight(weight.outline, key, wrapper, adapters.merged_state, errors)

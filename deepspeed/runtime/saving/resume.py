@@ -14,7 +14,8 @@ from unittest import mock
 
 import torch
 
-from deepspeed.checkpoint.constants import PARAM_SHAPES
+from deepspeed import comm as dist
+from deepspeed.checkpoint.constants import PARAM_GROUPS, PARAM_SHAPES
 from deepspeed.checkpoint.utils import torch_load_mmap
 from deepspeed.comm import together
 from deepspeed.comm.roll_call import RollCall
@@ -23,6 +24,7 @@ from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import logger
 
 _WHAT = "load_checkpoint"
+_OTHER_OPTIMIZER = "Build the optimizer as it was, or pass load_module_only=True for the weights alone."
 
 
 class CheckpointNotFound(FileNotFoundError, AssertionError):
@@ -43,7 +45,13 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
                 return torch_load(f, *args, **kwargs)
 
         with together.together(_WHAT), mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file)):
-            return load_checkpoint(engine, *args, **kwargs)
+            try:
+                return load_checkpoint(engine, *args, **kwargs)
+            finally:
+                # With pipeline_loading_checkpoint the next rank waits for this one, which has failed.
+                turn = vars(engine).pop("_turn_to_load", None)
+                if turn is not None and dist.get_rank() + 1 < dist.get_world_size():
+                    dist.send(turn, dist.get_rank() + 1)
 
     return load
 
@@ -99,6 +107,11 @@ def check(engine: Any, load_dir: str, tag: str, state: dict, *, module_only: boo
             _check_optimizer_file(engine._get_zero_ckpt_name(load_dir, tag))
     if optimizer_states and not (engine.zero_optimization() or engine.has_moe_layers or state.get("optimizer")):
         raise ZeRORuntimeException(f"{folder} has no optimizer state for ZeRO stage 0. Pass load_module_only=True.")
+    if optimizer_states and not (engine.pipeline_parallelism or engine.has_moe_layers):
+        if not engine.zero_optimization():
+            _check_layout(engine, folder, state, optimizer_states)
+        elif engine.load_universal_checkpoint():
+            _check_groups(engine, folder, state)
     steps = set(together.agree(_WHAT, state.get("global_steps")))
     if stage_3 and len(steps) > 1:
         raise ZeRORuntimeException(f"The files in {folder} are from different steps, {sorted(steps)}: a save by an "
@@ -115,16 +128,37 @@ def convert_command(folder: Path) -> str:
 
 
 def _check_layout(engine: Any, folder: Path, state: dict, optimizer_states: bool) -> None:
-    if (difference := by_name.layout_difference(state.get(PARAM_SHAPES), engine._get_zero_param_shapes())) is None:
+    if (difference := by_name.layout_difference(state.get(PARAM_SHAPES), by_name.layout(engine))) is None:
         return
     stage_3 = engine.zero_optimization_partition_weights()
     if stage_3 and not optimizer_states and not engine.zero_nvme_offload_optimizer():
         engine._load_by_name = state
         return
-    raise ZeRORuntimeException(
-        f"The optimizer's parameters are not those of {folder}, in the same order: {difference}. Build the optimizer "
-        "as it was, pass load_module_only=True for the weights alone, or have them matched by name through:" +
-        convert_command(folder))
+    message = f"The optimizer lacks the parameters of {folder} in the same order: {difference}. {_OTHER_OPTIMIZER}"
+    if engine.zero_optimization():
+        message += f" If only the order within groups differs, convert it:{convert_command(folder)}"
+    raise ZeRORuntimeException(message)
+
+
+def _check_groups(engine: Any, folder: Path, state: dict) -> None:
+    """The universal format matches parameters by name, but the hyperparameters of their groups by position."""
+    if not state.get(PARAM_SHAPES) or not (path := folder / "zero" / "optimizer_state.pt").is_file():
+        return
+    saved_groups = torch_load_mmap(str(path), map_location="cpu", weights_only=False)[PARAM_GROUPS]
+    # ZeRO-3 splits a group into several flat ones.
+    saved = {
+        name: number
+        for number, group in enumerate(saved_groups)
+        for flat in group["params"]
+        for name in state[PARAM_SHAPES][flat]
+    }
+    group_of = getattr(engine.optimizer, "sub_group_to_group_id", {})
+    comparable = len(saved_groups) == len(engine.optimizer.optimizer.param_groups)
+    for flat, names in enumerate(engine._get_zero_param_shapes()):
+        for name in names:
+            if name not in saved or (comparable and saved[name] != group_of.get(flat, flat)):
+                was = f"in parameter group {saved[name]}" if name in saved else "not in the optimizer"
+                raise ZeRORuntimeException(f"In {folder}, {name} was {was}. {_OTHER_OPTIMIZER}")
 
 
 def _refuse_other_world_size(engine: Any, folder: Path, state: dict) -> None:

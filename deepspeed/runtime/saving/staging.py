@@ -19,6 +19,7 @@ from deepspeed import comm as dist
 from deepspeed.comm.together import agree
 from deepspeed.runtime.saving import files
 
+_FILE = re.compile(r"((bf16_)?zero_pp_rank|mp_rank|expp_rank|layer|expert)_\d.*(model|optim)_states\.pt")
 _STAGE = re.compile(r"\.saving-(\d+)")
 _MARKER = re.compile(r"done-(\d+)-of-(\d+)")
 
@@ -26,7 +27,7 @@ Markers = dict[int, set[tuple[int, int]]]
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
-    return [path for path in _listing(folder) if path.name.endswith(("model_states.pt", "optim_states.pt"))]
+    return [path for path in _listing(folder) if _FILE.fullmatch(path.name)]
 
 
 def tag_to_read(what: str, folder: str | os.PathLike, tag: str) -> str:
@@ -82,8 +83,7 @@ class Stage:
         """A full disk gets its space back."""
         if self._path is None:
             for path in self.written:
-                with suppress(OSError):
-                    os.unlink(path)
+                Path(path).unlink(missing_ok=True)
         elif self._leads:
             _remove(self._path)
 

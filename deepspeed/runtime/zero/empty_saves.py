@@ -58,7 +58,11 @@ def _warn_about_placeholders(module: nn.Module, destination: dict, *_: Any) -> N
     if _meant or not any(_is_empty(param) and not working_set.serves(param) for param in module.parameters(False)):
         return
     caller = _caller()
-    if caller is None or _package(caller) in _LIBRARIES:
+    # It is how scripts take an adapter, for which they may have gathered only that.
+    if caller and caller.f_code.co_name == "get_peft_model_state_dict":
+        if any(param.requires_grad for param in module.parameters(False)):
+            caller = caller.f_back
+    if caller is None or _package(caller) in (*_LIBRARIES, "deepspeed"):
         return
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     # Once for each line and model. The first module of a call speaks for the rest.

@@ -109,7 +109,7 @@ class TestFaults(DistributedTest):
     def test_saving_again_keeps_other_files_and_drops_those_of_more_ranks(self, tmp_path):
         engine = engine_of(Net())
         engine.save_checkpoint(tmp_path, "last")
-        on_rank_0((tmp_path / "last" / "tokenizer.json").touch)
+        on_rank_0((tmp_path / "last" / "ema_model_states.pt").touch)
         before = names(tmp_path)
         on_rank_0((tmp_path / "last" / "zero_pp_rank_2_mp_rank_00_optim_states.pt").touch)
         engine.save_checkpoint(tmp_path, "last")
@@ -143,6 +143,14 @@ class TestFaults(DistributedTest):
         assert engine.global_steps == 2
         assert_state(train(engine), plain(3))
 
+    def test_a_read_error_while_ranks_load_in_turns(self, tmp_path):
+        engine = engine_of(Net(), zero=dict(pipeline_loading_checkpoint=True))
+        engine.save_checkpoint(tmp_path, "last")
+        path = tmp_path / "last" / "zero_pp_rank_0_mp_rank_00_optim_states.pt"
+        on_rank_0(path.write_bytes, b"nonsense")
+        with pytest.raises(Exception, match=str(path)):
+            engine.load_checkpoint(tmp_path)
+
     def test_files_of_different_steps(self, tmp_path):
         engine = engine_of(Net())
         for tag in ("old", "new"):
@@ -168,6 +176,18 @@ class TestOtherWriters(DistributedTest):
         engine.destroy()
         dist.barrier()
         torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(tmp_path), plain(3))
+
+    def test_a_decoupled_writer_that_dies(self, tmp_path):
+        os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
+        engine = engine_of(Net(), checkpoint=dict(writer=dict(type="python", decoupled=True)))
+        if dist.get_rank() == 1:
+            engine.checkpoint_engine.ckpt_process.kill()
+            engine.checkpoint_engine.ckpt_process.join()
+        engine.save_checkpoint(tmp_path, "last")
+        with pytest.raises(RuntimeError, match="checkpoint process is not running"):
+            train(engine)
+        assert not (tmp_path / "latest").exists()
+        engine.destroy()
 
     def test_a_pipeline(self, tmp_path):
 

@@ -127,6 +127,36 @@ class TestSavePretrained(DistributedTest):
         assert (loaded.to(device())(**batch).logits - want).norm() < 1e-4 * want.norm()
         torch.testing.assert_close(whole_weights(model), before, rtol=0, atol=0)
 
+    def test_merging_unties_one_pair_of_several(self, tmp_path):
+        torch.manual_seed(0)
+        model = transformers.BertForMaskedLM(tiny_config("bert"))
+        model.cls.predictions.bias.data.normal_()
+        lora = peft.LoraConfig(target_modules=["word_embeddings"], init_lora_weights=False)
+        model, ids = peft.get_peft_model(model, lora).to(device()).eval(), random_batch(0)["input_ids"]
+        want = model(ids).logits
+        sgd_engine(model, engine_config()).save_pretrained(tmp_path, merge_adapter=True)
+        got = transformers.BertForMaskedLM.from_pretrained(tmp_path).to(device())(ids).logits
+        assert (got - want).norm() < 1e-4 * want.norm()
+
+    def test_a_compiled_model(self, tmp_path):
+        model = tiny_model()
+        model.model.layers[0] = torch.compile(model.model.layers[0])
+        sgd_engine(torch.compile(model), engine_config()).save_pretrained(tmp_path / "ours")
+        assert_same_files(tmp_path / "ours", saved(tiny_model(), tmp_path / "plain"))
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_a_model_that_overrides_the_method(self, tmp_path, stage):
+
+        class Custom(transformers.Qwen2ForCausalLM):
+
+            def save_pretrained(self, path):
+                super().save_pretrained(path)
+
+        model = Custom.from_pretrained(saved(tiny_model(), tmp_path / "plain"))
+        sgd_engine(model, engine_config(stage)).save_pretrained(tmp_path / "ours")
+        dist.barrier()
+        assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "ours"), tiny_model())
+
     def test_a_merged_model_is_not_put_under_its_adapter(self, tmp_path):
         engine = sgd_engine(with_lora(tmp_path), engine_config())
         engine.save_pretrained(tmp_path / "out")
@@ -220,6 +250,15 @@ class TestOtherWays(DistributedTest):
             with zero.GatheredParameters(model.parameters()):
                 model.state_dict()
         assert len(warnings) == 2 and all(__file__ in text and "engine.save_pretrained" in text for text in warnings)
+
+    def test_pefts_state_dict_warns(self, tmp_path):
+        model = sgd_engine(with_lora(tmp_path), engine_config()).module
+        with logged_warnings() as warnings:
+            with zero.GatheredParameters(param for param in model.parameters() if param.requires_grad):
+                peft.get_peft_model_state_dict(model)
+            assert not warnings
+            peft.get_peft_model_state_dict(model)
+        assert len(warnings) == 1
 
     def test_save_16bit_model_without_its_flag(self, tmp_path):
         with logged_warnings() as warnings:

@@ -16,12 +16,14 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.checkpoint import ds_to_universal
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from unit.common import DistributedTest, build_ops_once, choose_backend, gpu_count
 from unit.oracle import (assert_same_step, engine_config, engine_step, plain_step, random_batch, sgd_engine,
                          tiny_model)
 from unit.ranks import Ranks, free_port
-from unit.runtime.saving.scripts import Net, assert_state, engine_of, on_rank_0, plain, run_python, train
+from unit.runtime.saving.scripts import Net, assert_state, engine_of, on_rank_0, optimizer_of, plain, run_python, train
 from unit.util import logged_warnings
 
 UNIVERSAL = dict(checkpoint=dict(load_universal=True))
@@ -51,16 +53,40 @@ class TestSameRanks(DistributedTest):
         if stage:
             torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(folder), plain(1))
 
-    def test_without_the_frozen_parameters(self, tmp_path):
-        train(engine_of(Net())).save_checkpoint(tmp_path, exclude_frozen_parameters=True)
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_without_the_frozen_parameters(self, tmp_path, stage):
+        train(engine_of(Net(), stage)).save_checkpoint(tmp_path, exclude_frozen_parameters=True)
         net = Net(1)
         net.frozen = Net().frozen
-        resumed = engine_of(net)
+        resumed = engine_of(net, stage)
         resumed.load_checkpoint(tmp_path, load_module_strict=False)
         assert_state(resumed, plain(1))
         assert plain(1).keys() - get_fp32_state_dict_from_zero_checkpoint(tmp_path).keys() == {
             "frozen.weight", "frozen.bias"
         }
+
+    @pytest.mark.parametrize("bf16", [False, True])
+    def test_another_order_at_stage_0(self, tmp_path, bf16):
+        engine_of(Net(), 0, bf16=dict(enabled=bf16)).save_checkpoint(tmp_path)
+        engine_of(Net(1), 0, bf16=dict(enabled=bf16)).load_checkpoint(tmp_path)
+        with pytest.raises(Exception, match="same order: it has b.weight"):
+            engine_of(Net(1), 0, swapped=True, bf16=dict(enabled=bf16)).load_checkpoint(tmp_path)
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    @pytest.mark.parametrize("change, words", [("swap", "a.bias was in parameter group 1"),
+                                               ("add", "unheld.bias was not")])
+    def test_other_groups_through_the_universal_format(self, tmp_path, stage, change, words):
+        train(engine_of(Net(), stage)).save_checkpoint(tmp_path, "last")
+        on_rank_0(convert, tmp_path / "last", tmp_path / "universal")
+        net = Net(1)
+        optimizer = optimizer_of(net)
+        optimizer.param_groups.reverse() if change == "swap" else optimizer.param_groups[1]["params"].append(
+            net.unheld.bias)
+        engine = deepspeed.initialize(model=net, optimizer=optimizer, config=engine_config(stage, **UNIVERSAL))[0]
+        with pytest.raises(Exception, match=f"{words}.*load_module_only=True"):
+            engine.load_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path, load_module_only=True)
+        assert_state(engine, plain(1))
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_another_order(self, tmp_path, stage):
@@ -120,6 +146,25 @@ class TestSameRanks(DistributedTest):
             engine_of(Net(), 2).load_checkpoint(tmp_path, "best")
         on_rank_0((tmp_path / "latest").write_bytes, b"\xef\xbb\xbfbest\r\n")
         assert engine.load_checkpoint(tmp_path)[0]
+
+
+class TestExperts(DistributedTest):
+
+    def test_frozen_ones_stay_with_their_rank(self, tmp_path):
+
+        def experts(value):
+            layer = MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)
+            weight = layer.deepspeed_moe.experts.deepspeed_experts[0].weight.requires_grad_(False).fill_(value)
+            groups = split_params_into_different_moe_groups_for_optimizer(
+                dict(params=[param for param in layer.parameters() if param.requires_grad], name="all"))
+            net = nn.Sequential(layer)
+            return weight, deepspeed.initialize(model=net, optimizer=torch.optim.SGD(groups),
+                                                config=engine_config(2))[0]
+
+        experts(dist.get_rank())[1].save_checkpoint(tmp_path)
+        weight, resumed = experts(9)
+        resumed.load_checkpoint(tmp_path)
+        assert (weight == dist.get_rank()).all()
 
 
 CASES = [(3, "adam"), (3, "momentum"), (3, "sgd"), (2, "adam"), (2, "momentum")]
@@ -194,7 +239,9 @@ for stage in (1, 2, 3):
     net.unheld = Net().unheld
     engine = engine_of(net, stage)
     engine.load_checkpoint(folder / f"ours{stage}")
-    torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(folder / f"ours{stage}"), plain(1))
+    # At stage 1 it takes only what the optimizer held.
+    want = {name: value for name, value in plain(1).items() if stage > 1 or name[:6] not in ("frozen", "unheld")}
+    torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(folder / f"ours{stage}"), want)
     assert_state(train(engine), plain(2))
     engine.save_checkpoint(folder / f"theirs{stage}", "last")
 on_rank_0(convert, str(folder / "theirs3" / "last"), str(folder / "theirs3" / "universal"))

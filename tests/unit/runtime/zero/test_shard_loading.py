@@ -207,6 +207,18 @@ class TestLoad(DistributedTest):
             del want[name]
         torch.testing.assert_close(got, want, rtol=0, atol=0)
 
+    def test_a_missing_table_that_the_model_computes(self, tmp_path, route):
+        config = transformers.DistilBertConfig(vocab_size=9,
+                                               dim=12,
+                                               n_layers=1,
+                                               hidden_dim=4,
+                                               sinusoidal_pos_embds=True)
+        torch.manual_seed(0)
+        reference = transformers.DistilBertModel(config)
+        folder = saved(reference, tmp_path)
+        rewrite(folder, lambda old: {key: old[key] for key in old if "position" not in key})
+        assert_loaded(load(route, folder, transformers.AutoModel), reference)
+
     def test_what_a_subclass_adds_keeps_its_constructors_values(self, tmp_path, route):
         folder = saved(tiny_model(), tmp_path)
         torch.manual_seed(dist.get_rank())
