@@ -83,9 +83,9 @@ def measure(way: Any, folder: Path) -> dict[str, float]:
     return figures
 
 
-def compare(names: list[str], scale: int, world_sizes: list[int], repeats: int) -> None:
+def compare(names: list[str], scale: int, world_sizes: list[int], repeats: int, kind: str = "") -> None:
     with tempfile.TemporaryDirectory() as temporary:
-        size = write_model(folder := Path(temporary), scale)
+        size = write_model(folder := Path(temporary), scale, kind)
         for ranks in world_sizes:
             runs: dict[str, list] = {name: [] for name in names}
             for _ in range(repeats):
@@ -96,7 +96,10 @@ def compare(names: list[str], scale: int, world_sizes: list[int], repeats: int) 
                 name, f"{(figures['resident'] + figures['gpu']) * ranks / size:.2f}", f"{figures['sent'] / size:.3f}",
                 f"{figures['seconds']:.2f} s", f"{results[names[0]]['seconds'] / figures['seconds']:.1f}"
             ] for name, figures in results.items()]
-            print_table([f"{size / 1e9:.2f} GB, {ranks} ranks", "Peak ÷ shard", "Sent ÷ model", "Time", "Speed"], rows)
+            print_table([
+                f"{size / 1e9:.2f} GB{kind and ' ' + kind}, {ranks} ranks", "Peak ÷ shard", "Sent ÷ model", "Time",
+                "Speed"
+            ], rows)
 
 
 def main() -> None:
@@ -104,8 +107,11 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--large", type=int, default=10, help="how much larger the second model is; 0 for none")
+    parser.add_argument("--other", nargs="*", default=[".bin", "MoE"], help="other kinds of checkpoint to load")
     options = parser.parse_args()
     compare(list(WAYS), 1, options.ranks, options.repeats)
+    for kind in options.other:
+        compare(["This fork inside zero.Init"], 1, options.ranks, options.repeats, kind)
     if options.large:
         # The release would need several times the model in memory.
         compare(list(WAYS)[2:], options.large, options.ranks, options.repeats)

@@ -22,7 +22,10 @@ BUILD = Path(__file__).resolve().parents[1] / "build"
 FORK, RELEASE = BUILD / "tree", BUILD / "upstream"
 
 _processes = multiprocessing.get_context("forkserver")
-_PRELOADED = ["torch._dynamo", "torch.distributed.fsdp", "transformers.models.qwen2.modeling_qwen2"]
+_PRELOADED = [
+    "transformers.models.mixtral.modeling_mixtral", "torch._dynamo", "torch.distributed.fsdp",
+    "transformers.models.qwen2.modeling_qwen2"
+]
 _processes.set_forkserver_preload(_PRELOADED)
 
 
@@ -126,21 +129,31 @@ def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
           flush=True)
 
 
-def write_model(folder: Path, scale: int = 1) -> int:
-    """A bf16 checkpoint of `scale` times 0.69 GB. Returns its size."""
+def write_model(folder: Path, scale: int = 1, kind: str = "") -> int:
+    """A bf16 checkpoint of `scale` times 0.69 GB. `kind` may be ".bin" or "MoE". Returns its size."""
     config = transformers.Qwen2Config(vocab_size=32000,
                                       hidden_size=1024,
                                       intermediate_size=4864,
                                       num_hidden_layers=16 + round(19.7 * (scale - 1)),
                                       num_attention_heads=16,
                                       num_key_value_heads=4)
+    if kind == "MoE":
+        config = transformers.MixtralConfig(hidden_size=1024,
+                                            intermediate_size=512,
+                                            num_hidden_layers=18,
+                                            num_attention_heads=16,
+                                            num_key_value_heads=4)
     with torch.device("meta"):
-        model = transformers.Qwen2ForCausalLM(config).bfloat16()
+        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
     for param in model.to_empty(device="cpu").parameters():
         param.data.copy_(0.02 * torch.randn(param.shape[-1]))
     transformers.logging.disable_progress_bar()
-    model.save_pretrained(folder)
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+    if kind == ".bin":
+        config.save_pretrained(folder)
+        torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    else:
+        model.save_pretrained(folder)
+    return sum(param.nbytes for param in model.parameters())
 
 
 def _status(key: str) -> int:

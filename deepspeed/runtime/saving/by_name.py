@@ -57,9 +57,9 @@ def unoptimized_entry(engine: Any) -> dict:
     return {UNOPTIMIZED_PARAMS: found} if found else {}
 
 
-def layout_difference(saved: Layout | None, current: Layout) -> str | None:
+def layout_difference(saved: Layout | None, current: Layout | None) -> str | None:
     """Parameters that have only been renamed are no difference."""
-    if saved is None:
+    if saved is None or current is None:
         return None
     old, new = ([(number, name, tuple(shape)) for number, group in enumerate(layout) for name, shape in group.items()]
                 for layout in (saved, current))

@@ -31,7 +31,7 @@ class Block:
         self.meta_modules = MetaModules(init)
         self.loader = PretrainedLoader(init, self, dtype_is_open)
         self._scope = ExitStack()
-        self._replaced = ExitStack()
+        self._replaced: dict[type, Any] = {}
         self._working_set: working_set.WorkingSet | None = None
         self._late: list[tuple[nn.Module, str]] = []
         self._depth = 0
@@ -65,10 +65,26 @@ class Block:
 
     def replace(self, owner: type, name: str, value: Any) -> None:
         """Until put_back(), which also lets an inherited attribute be inherited again."""
-        self._replaced.enter_context(mock.patch.object(owner, name, value))
+        self._replaced[owner] = mock.patch.object(owner, name, value)
+        self._replaced[owner].__enter__()
 
-    def put_back(self) -> None:
-        self._replaced.close()
+    def put_back(self, owner: type) -> None:
+        self._replaced.pop(owner).__exit__(None, None, None)
+
+    @contextmanager
+    def switched(self, on: bool) -> Iterator[None]:
+        """Whether modules are sharded, and constructors changed. It is quicker than patching every class anew."""
+        self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(not on)
+
+    def _switch(self, on: bool) -> None:
+        init = self._init
+        init.patched = on
+        if init.tensor_overrides:
+            init._add_tensor_creation_wrappers() if on else init._remove_tensor_creation_wrappers()
 
     def suspend(self) -> None:
         """For deepspeed.initialize inside the block, until resume()."""

@@ -35,7 +35,7 @@ def copy_parameter(param: Any, memo: dict) -> nn.Parameter:
                           ds_is_lone=is_local and not working_set.serves(param))
         param.ds_init._convert_to_deepspeed_param(twin)
         if is_local:
-            shards.overwrite(twin, lambda out, _: out.copy_(param.ds_tensor[:len(out)]))
+            shards.overwrite(twin, shards.own_source(param.ds_tensor))
         else:
             with deepspeed.zero.GatheredParameters(param):
                 shards.overwrite(twin, shards.source_of(param))

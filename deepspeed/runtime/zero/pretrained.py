@@ -94,14 +94,12 @@ class PretrainedLoader:
                              "the model first and pass it as zero.Init(module=model).")
         self._block.meta_modules.shard()
         # Only the constructor runs under zero.Init's patches. They would round what the loader computes.
-        self._init.unpatch_init_and_builtins()
         self._loading = True
         try:
-            with loading.zero3_route(construct_in=self._constructing), loader:
+            with self._block.switched(on=False), loading.zero3_route(construct_in=self._constructing), loader:
                 yield
         finally:
             self._loading = False
-            self._init.patch_init_and_builtins()
 
     @contextmanager
     def _constructing(self) -> Iterator[None]:
@@ -114,13 +112,12 @@ class PretrainedLoader:
         if self._dtype_is_open:
             init.dtype = chosen_dtype
         torch.set_default_dtype(init.dtype)
-        init.patch_init_and_builtins()
         try:
-            with self._expecting_checkpoint() if self._reads_shards() else ExitStack():
-                yield
-            self._block.meta_modules.shard()
+            with self._block.switched(on=True):
+                with self._expecting_checkpoint() if self._reads_shards() else ExitStack():
+                    yield
+                self._block.meta_modules.shard()
         finally:
-            init.unpatch_init_and_builtins()
             torch.set_default_dtype(chosen_dtype)
             init.dtype = init_dtype
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import deepspeed
-from deepspeed.runtime.zero.utils import is_quantized_partition
+from deepspeed.runtime.zero.utils import is_quantized_partition, is_zero_param
 
 # Fills its 1-D first argument with the flattened parameter's elements, from the index that is its second.
 Source = Callable[[torch.Tensor, int], Any]
@@ -35,6 +35,23 @@ def is_in_memory(param: Any) -> bool:
     """Whether ds_tensor holds this rank's values as they are."""
     shard = param.ds_tensor
     return shard is not None and shard.final_location is None and not is_quantized_partition(shard)
+
+
+def is_on_nvme(param: Any) -> bool:
+    return is_zero_param(param) and param.ds_tensor.final_location is not None
+
+
+def read_from_nvme(param: Any) -> torch.Tensor:
+    """A copy of this rank's shard. ds_tensor holds it only while it is swapped in."""
+    param.ds_init._ensure_availability_of_partitioned_params([param])
+    values = param.ds_tensor.detach().clone()
+    param.nvme_swapper.remove_partition_and_release_buffers([param])
+    return values
+
+
+def own_source(shard: torch.Tensor) -> Source:
+    """For values that are this rank's part already."""
+    return lambda out, _: out.copy_(shard[:len(out)])
 
 
 def overwrite(param: Any, source: Source) -> None:

@@ -37,6 +37,7 @@ from deepspeed.utils import logger
 
 # A weight and its bias are often used in turns.
 _KEPT = 2
+_NONE = 2**62
 # Seconds of waiting for the other ranks, until they are asked through the store, and until a warning.
 _ASK_AFTER, _WARN_AFTER = 1, 45
 
@@ -176,23 +177,24 @@ class WorkingSet(TorchFunctionMode):
     def _round(self, wanted: Any, in_use: Collection[Any]) -> bool:
         """Gather one parameter that some rank wants, and make room for it. Returns whether there was one."""
         whole, used = list(self._whole.values()), set(map(id, in_use))
-        ballot = [-1 if wanted is None else wanted.ds_serial]
+        # The oldest goes first, since a rank that is behind has not built the newer ones.
+        ballot = [-_NONE if wanted is None else -wanted.ds_serial]
         for param in whole:
             ballot += [id(param) in used or _has_alias(param), param.numel(), -param.numel()]
         votes = torch.tensor(ballot, dtype=torch.int64, device=get_accelerator().current_device_name())
         with nullcontext() if wanted is None else self._asking(wanted):
             dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._group)
-            serial, *states = votes.tolist()
-        self._rounds += 1
+            choice, *states = votes.tolist()
+        serial, self._rounds = -choice, self._rounds + 1
         if any(most != -least for most, least in zip(states[1::3], states[2::3], strict=True)):
             raise RuntimeError("The ranks gave a sharded parameter different sizes. Resize it alike on every rank.")
         idle = [param for param, busy in zip(whole, states[::3], strict=True) if not busy]
-        self.release(idle if serial < 0 else idle[:max(0, len(whole) + 1 - _KEPT)])
-        if serial >= 0:
+        self.release(idle if serial == _NONE else idle[:max(0, len(whole) + 1 - _KEPT)])
+        if serial != _NONE:
             param = self._whole[serial] = _by_serial[self._group, serial]
             with mock.patch.object(self, "in_collective", True):
                 param.all_gather()
-        return serial >= 0
+        return serial != _NONE
 
     @contextmanager
     def _asking(self, param: Any) -> Iterator[None]:

@@ -107,7 +107,10 @@ class Scored(transformers.Qwen2ForCausalLM):
         self.register_buffer("noise", torch.rand(4))
         self.rotation = nn.Parameter(torch.linalg.qr(torch.randn(6, 6, device=self.device))[0])
         self.gate = nn.ParameterList([torch.empty(4)])
-        self.gate[0].data.fill_(3.0)
+        if dist.get_rank() == 0:
+            self.gate[0].data.fill_(3.0)
+        self.later = nn.Linear(2, 2)
+        self.later.bias.data.zero_()
 
 
 @each_route
