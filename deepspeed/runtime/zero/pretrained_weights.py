@@ -3,7 +3,9 @@
 # DeepSpeed Team
 """Puts the weights of a from_pretrained call into shards. transformers decides which goes where."""
 
+import ctypes
 import gc
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +17,7 @@ from deepspeed import comm as dist
 from deepspeed.runtime.utils import view_as_uint8
 from deepspeed.runtime.zero import deferred, meta_parameters, shards, working_set
 from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
+from deepspeed.runtime.zero.stored_tensors import StoredTensor
 from deepspeed.runtime.zero.utils import is_zero_param
 
 
@@ -28,6 +31,12 @@ def without_garbage_collection() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def release_free_memory() -> None:
+    """glibc keeps freed tensors resident when shards lie between them, which adds up to the whole model."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class PretrainedWeights:
@@ -56,6 +65,8 @@ class PretrainedWeights:
         with working_set.paused():
             shards.overwrite(param, shards.source_of(tensor) if torch.is_tensor(tensor) else tensor.source())
         vars(param).pop("ds_was_meta", None)
+        if not isinstance(tensor, StoredTensor):
+            release_free_memory()
 
     @contextmanager
     def completing(self, model: nn.Module, missing: Collection[str]) -> Iterator[None]:
