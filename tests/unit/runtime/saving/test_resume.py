@@ -20,8 +20,8 @@ from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from unit.common import DistributedTest, build_ops_once, choose_backend, gpu_count
-from unit.oracle import (assert_same_step, engine_config, engine_step, plain_step, random_batch, sgd_engine,
-                         tiny_model)
+from unit.oracle import (assert_same_step, assert_same_weights, engine_config, engine_step, plain_step, random_batch,
+                         sgd_engine, tiny_model)
 from unit.ranks import Ranks, free_port
 from unit.runtime.saving.scripts import Net, assert_state, engine_of, on_rank_0, optimizer_of, plain, run_python, train
 from unit.util import logged_warnings
@@ -146,6 +146,15 @@ class TestSameRanks(DistributedTest):
             engine_of(Net(), 2).load_checkpoint(tmp_path, "best")
         on_rank_0((tmp_path / "latest").write_bytes, b"\xef\xbb\xbfbest\r\n")
         assert engine.load_checkpoint(tmp_path)[0]
+
+
+class TestSequenceParallelSize(DistributedTest):
+
+    def test_another_one_in_the_same_world_loads_directly(self, tmp_path):
+        sp_engine(2).save_checkpoint(tmp_path)
+        resumed = sp_engine(1)
+        resumed.load_checkpoint(tmp_path)
+        assert_same_weights(resumed.module, tiny_model())
 
 
 class TestExperts(DistributedTest):
