@@ -6,9 +6,13 @@ import logging
 from contextlib import contextmanager
 
 import accelerate
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import logger
+from unit.oracle import VOCABULARY
 
 
 @contextmanager
@@ -28,3 +32,27 @@ def let_accelerate_see_the_ranks():
     """Under DeepSpeed on CPUs, accelerate takes each rank for a job of its own. Call it inside a rank."""
     if get_accelerator().device_name() == "cpu":
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
+
+
+class TensorsMade(TorchDispatchMode):
+    """Lists each operator that runs, in forward and backward, with the shape of each result that has new memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.made = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+            return NotImplemented
+        result = func(*args, **(kwargs or {}))
+        if not func.is_view:
+            self.made += [(func.name(), tuple(leaf.shape)) for leaf in tree_leaves(result) if torch.is_tensor(leaf)]
+        return result
+
+    def most_rows(self, width):
+        """The most vectors of this width in one tensor that is not shaped like a tiny model's weight."""
+        shapes = [shape for _, shape in self.made if shape[-1:] == (width, ) and shape[-2:-1] not in ((32, ), (8, ))]
+        return max(torch.Size(shape[:-1]).numel() for shape in shapes)
+
+    def most_logits(self):
+        return self.most_rows(VOCABULARY)

@@ -1,0 +1,167 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Functions with which a script runs code of its own in tiles of the sequence.
+
+Each tile is a checkpoint in the script's own graph. So a weight gets one gradient, after any scaling of the loss,
+and ZeRO has to be told nothing. Every rank runs exactly `shards` tiles, since ZeRO-3 gathers in each.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from .loss import IGNORE_INDEX
+
+
+class TiledMLP:
+    """An MLP whose activations exist for one tile at a time. Backward runs each tile again."""
+
+    @staticmethod
+    def apply(fn: Callable, self: Any, x: torch.Tensor, shards: int, compute_params: Any = None) -> torch.Tensor:
+        """``fn(self, x)``, on `shards` tiles of the last dimension but one. `compute_params` is not needed."""
+        tiles = _tiles([x], x.shape[-2], shards, dim=-2)
+        return torch.cat([
+            _run(fn, self, *tile).narrow(-2, 0, 0) if is_spare else _run(fn, self, *tile) for tile, is_spare in tiles
+        ],
+                         dim=-2)
+
+
+class TiledFusedLogitsLoss:
+    """A loss whose logits exist for one tile at a time. Backward runs each tile again."""
+
+    @staticmethod
+    def apply(fn: Callable, self: Any, x: torch.Tensor, y: torch.Tensor, mask: torch.Tensor | None, shards: int,
+              compute_params: Any, output_reduction: str) -> torch.Tensor:
+        """``fn(self, x, y)``, or ``fn(self, x, y, mask)``, on `shards` tiles of the flattened rows and tokens.
+
+        Args:
+            compute_params: not needed.
+            output_reduction: ``"sum"`` adds the tiles' losses. ``"mean"`` takes each for the mean over its tokens
+                whose `y` is not -100 and whose `mask` is not 0, and gives the mean over all of those, or 0.
+        """
+        if output_reduction not in ("mean", "sum"):
+            raise ValueError(f'output_reduction is {output_reduction!r}. It must be "mean" or "sum".')
+        for name, tensor in (("x", x), ("y", y), ("mask", mask)):
+            if tensor is not None and (tensor.ndim < 2 or
+                                       (tensor.shape if name == "mask" else tensor.shape[:2]) != x.shape[:2]):
+                raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and x {tuple(x.shape)}. x and y must begin "
+                                 "with the same rows and tokens, and a mask must have only those.")
+        flat = [tensor.flatten(0, 1) for tensor in (x, y, mask) if tensor is not None]
+        losses, weights = [], []
+        for (hidden, labels, *masks), is_spare in _tiles(flat, len(flat[0]), shards, dim=0):
+            weight = _labelled(labels).reshape(len(labels), labels.shape[1:].numel()).sum(1).float()
+            weight = (weight * masks[0] if masks else weight).sum()
+            if output_reduction == "mean":
+                labels, masks = _relabelled(labels, weight), [tile.masked_fill(weight == 0, 1) for tile in masks]
+            losses.append(_run(fn, self, hidden, labels, *masks))
+            weights.append((weight if output_reduction == "mean" else torch.ones_like(weight)) * (not is_spare))
+        return _combined(losses, weights, output_reduction).sum()
+
+
+def sequence_tiled_compute(fn: Callable,
+                           seqlen: int,
+                           shards: int,
+                           kwargs_to_shard: dict[str, torch.Tensor],
+                           kwargs_to_pass: dict[str, Any],
+                           grad_requiring_tensor_key: str,
+                           compute_params: Any = None,
+                           output_unshard_dimension: int = 1,
+                           output_reduction: str | None = "mean") -> torch.Tensor:
+    """``fn(**kwargs_to_shard, **kwargs_to_pass)``, on `shards` tiles of dimension 1. Backward runs each tile again.
+
+    Args:
+        seqlen: the length of that dimension.
+        grad_requiring_tensor_key: not needed. Every tensor that requires a gradient gets one.
+        compute_params: not needed.
+        output_unshard_dimension: where to join the outputs. 0 stacks them, for a function that returns a loss.
+        output_reduction: None, ``"sum"`` or ``"mean"`` of the joined outputs. In a mean of stacked losses, a tile
+            counts by its tokens that have no -100 in any integer input.
+    """
+    if output_reduction not in (None, "mean", "sum"):
+        raise ValueError(f'output_reduction is {output_reduction!r}. It must be None, "mean" or "sum".')
+
+    def on_tile(*tile: torch.Tensor) -> torch.Tensor:
+        return fn(**dict(zip(kwargs_to_shard, tile, strict=True)), **kwargs_to_pass)
+
+    tiles = _tiles(kwargs_to_shard.values(), seqlen, shards, dim=1)
+    if output_unshard_dimension != 0:
+        joined = torch.cat([
+            _run(on_tile, *tile).narrow(output_unshard_dimension, 0, 0) if is_spare else _run(on_tile, *tile)
+            for tile, is_spare in tiles
+        ],
+                           dim=output_unshard_dimension)
+        return joined if output_reduction is None else getattr(joined, output_reduction)()
+    losses, weights = [], []
+    for tile, is_spare in tiles:
+        weight = tile[0].new_ones((), dtype=torch.float32)
+        if output_reduction == "mean":
+            labelled = [
+                _labelled(tensor).reshape(*tensor.shape[:2], tensor.shape[2:].numel()).all(2) for tensor in tile
+                if not tensor.is_floating_point()
+            ]
+            weight = functools.reduce(torch.mul, labelled, weight.expand(tile[0].shape[:2])).sum()
+            tile = [_relabelled(tensor, weight) for tensor in tile]
+        losses.append(_run(on_tile, *tile))
+        weights.append(weight * (not is_spare))
+    parts = _combined(losses, weights, output_reduction)
+    return parts if output_reduction is None else parts.sum()
+
+
+class SequenceTiledCompute:
+    """sequence_tiled_compute, with the keys and the values of its dicts apart."""
+
+    @staticmethod
+    def apply(fn: Callable, seqlen: int, shards: int, keys_to_shard: list[str], keys_to_pass: list[str],
+              grad_requiring_tensor_key: str, compute_params: Any, output_unshard_dimension: int,
+              output_reduction: str | None, *args: Any) -> torch.Tensor:
+        count = len(keys_to_shard)
+        return sequence_tiled_compute(fn, seqlen, shards, dict(zip(keys_to_shard, args[:count], strict=True)),
+                                      dict(zip(keys_to_pass, args[count:], strict=True)), grad_requiring_tensor_key,
+                                      compute_params, output_unshard_dimension, output_reduction)
+
+
+def _tiles(tensors: Iterable[torch.Tensor], length: int, shards: int, *, dim: int) -> Iterator[tuple[list, bool]]:
+    """Each tile, and whether it is a spare one. That repeats a token, since `fn` may not take an empty tile."""
+    if shards < 1:
+        raise ValueError(f"shards is {shards}. It must be at least 1.")
+    size = -(-length // shards) or 1
+    columns = [tensor.split(size, dim) for tensor in tensors]
+    for index in range(shards):
+        if index < len(columns[0]):
+            yield [column[index] for column in columns], False
+        else:
+            yield [column[0].narrow(dim, 0, min(length, 1)) for column in columns], True
+
+
+def _run(function: Callable, *args: Any) -> torch.Tensor:
+
+    def dense(*values: Any) -> torch.Tensor:
+        return function(*(value.contiguous() if torch.is_tensor(value) else value for value in values))
+
+    if not torch.is_grad_enabled():
+        return dense(*args)
+    # The check would compare a frozen ZeRO-3 weight with its placeholder.
+    return checkpoint(dense, *args, use_reentrant=False, determinism_check="none")
+
+
+def _labelled(labels: torch.Tensor) -> torch.Tensor:
+    return labels != IGNORE_INDEX if labels.dtype in (torch.int16, torch.int32,
+                                                      torch.int64) else torch.ones_like(labels, dtype=torch.bool)
+
+
+def _relabelled(labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """A mean over no labels is NaN, and its gradient may be too, which no weight of 0 could remove."""
+    return labels if labels.is_floating_point() else labels.masked_fill((weight == 0) & ~_labelled(labels), 0)
+
+
+def _combined(losses: list[torch.Tensor], weights: list[torch.Tensor], reduction: str | None) -> torch.Tensor:
+    """Each tile's part of the result."""
+    stacked, weight = torch.stack(losses), torch.stack(weights)
+    if reduction == "mean":
+        weight = weight / (weight.sum() * losses[0].numel()).clamp(min=torch.finfo(weight.dtype).tiny)
+    weight = weight.view(-1, *[1] * losses[0].ndim)
+    return torch.where(weight != 0, stacked * weight, 0).to(stacked.dtype)
