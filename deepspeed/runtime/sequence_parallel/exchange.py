@@ -34,9 +34,12 @@ class HeadExchange:
         tensors = (query_BHsD, key_BHsD, value_BHsD)
         dealt = [self._deal(query_BHsD, 1, 1)]
         dealt += [self._deal(tensor, self.queries_per_key, self._queries_per_key) for tensor in tensors[1:]]
-        parts_RsBF = [part.unflatten(1, (self._size, -1)).permute(1, 3, 0, 2, 4).flatten(3) for part in dealt]
-        whole_SBF = _dim_zero_all_to_all(self._group, torch.cat(parts_RsBF, dim=3)).flatten(0, 1)
-        parts_SBF = whole_SBF.split([part.shape[3] for part in parts_RsBF], dim=2)
+        parts_RsBhD = [part.unflatten(1, (self._size, -1)).permute(1, 3, 0, 2, 4) for part in dealt]
+        # Heads of one width are joined as they lie, in the only copy. Flattening them first may take another.
+        alike = len({tensor.shape[3] for tensor in tensors}) == 1
+        joined_RsBF = torch.cat([part if alike else part.flatten(3) for part in parts_RsBhD], dim=3).flatten(3)
+        whole_SBF = _dim_zero_all_to_all(self._group, joined_RsBF).flatten(0, 1)
+        parts_SBF = whole_SBF.split([part.shape[3] * part.shape[4] for part in parts_RsBhD], dim=2)
         return [
             part.unflatten(2, (-1, tensor.shape[3])).permute(1, 2, 0, 3).to(tensor.dtype)
             for part, tensor in zip(parts_SBF, tensors, strict=True)

@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
 
-from .layout import Layout, SliceTag, gather_sequence, own_slice
+from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
 from .loss import IGNORE_INDEX
+from .small_messages import gather_messages
 
 LABEL_KEYS = ("labels", "shift_labels")
 # The engine's loader adds this key and LOSS_WEIGHT, which no model takes.
@@ -29,8 +30,29 @@ class WindowPlace(NamedTuple):
     labels: int
 
 
+class _Summary(NamedTuple):
+    """What has to be the same on all ranks."""
+    rows: int
+    length: int
+    media_shapes: int
+    # -1 if they are not the whole sequence's.
+    borders: int
+    # The state of each key in _CHECKED, as a digit.
+    states: int
+
+    def state_of(self, key: str) -> int:
+        return self.states // 10**_CHECKED.index(key) % 10
+
+    def fits(self) -> bool:
+        return _MISFITS not in map(self.state_of, _CHECKED)
+
+
 def tokens_of(inputs: Any) -> Any:
     return inputs["input_ids"] if inputs.get("input_ids") is not None else inputs.get("inputs_embeds")
+
+
+def tag_in(inputs: Any) -> SliceTag | None:
+    return tag_of(inputs.get("position_ids")) or tag_of(inputs.get("input_ids"))
 
 
 def is_per_token(value: Any, rows: int, length: int) -> bool:
@@ -61,13 +83,25 @@ def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[
     if tag is not None and "attention_mask" in tag.made and inputs.get("attention_mask") is None:
         # The caller cannot know that the loader has padded its batch.
         inputs["attention_mask"] = tag.inputs["attention_mask"]
-    _check_on_every_rank(inputs, group, media, from_loader=tag is not None)
+    summary = _summarize(inputs, group, media, from_loader=tag is not None)
+    message = torch.tensor(summary, device="cpu")
     if inputs.get("position_ids") is None:
         inputs["position_ids"] = torch.arange(rank * length, (rank + 1) * length, device=tokens.device)[None]
-    # A copy, since the tag is for this forward alone.
-    inputs["position_ids"] = positions = inputs["position_ids"].to(tokens.device, copy=True)
+    if summary.fits():
+        # A copy, since the tag is for this forward alone.
+        inputs["position_ids"] = inputs["position_ids"].to(tokens.device, copy=True)
+        message = torch.cat((message, Layout.describe(rows, inputs["position_ids"], inputs)))
+    # A host sync, the price of an error on every rank instead of a hang in attention.
+    messages = gather_messages(message, group, tokens.device)
+    _refuse_misfits([_Summary(*theirs[:len(summary)].tolist()) for theirs in messages])
+    positions = inputs["position_ids"]
     unmasked = inputs.get("attention_mask") is None or (tag is not None and "attention_mask" in tag.made)
-    layout = Layout.gather(group, rows, positions, inputs, gaps_split=gaps_split and unmasked)
+    layout = Layout.join([theirs[len(summary):] for theirs in messages],
+                         group,
+                         rows,
+                         positions,
+                         inputs,
+                         gaps_split=gaps_split and unmasked)
     SliceTag(group, {}, layout=layout, model_is_checked=True).put_on(positions)
     return layout
 
@@ -90,8 +124,7 @@ def _as_padding(mask_BHQK: torch.Tensor, rows: int) -> torch.Tensor:
     return real_B11K[:, 0, 0].expand(rows, -1) if is_causal and not is_biased else mask_BHQK
 
 
-def _check_on_every_rank(inputs: dict, group: Any, media: list[str], *, from_loader: bool) -> None:
-    """A host sync, the price of an error on every rank instead of a hang in attention."""
+def _summarize(inputs: dict, group: Any, media: list[str], *, from_loader: bool) -> _Summary:
     tokens = tokens_of(inputs)
     rows, length = tokens.shape[:2]
 
@@ -107,21 +140,24 @@ def _check_on_every_rank(inputs: dict, group: Any, media: list[str], *, from_loa
     borders = [] if inputs.get("cu_seq_lens_q") is None else inputs["cu_seq_lens_q"].flatten().tolist()
     spans_all = not borders or (0 if from_loader else rows *
                                 length) < borders[-1] <= rows * length * dist.get_world_size(group)
-    mine = [rows, length, _checksum([tuple(shape or ()) for shape in shapes]), _checksum(borders) if spans_all else -1]
-    mine += map(state, _CHECKED)
-    slices = gather_sequence(torch.tensor([mine], device=tokens.device), group, dim=0).tolist()
-    borders_fit = all(row[3] == slices[0][3] >= 0 for row in slices)
-    if borders_fit and all(row == slices[0] and _MISFITS not in row[4:] for row in slices):
+    return _Summary(rows, length, _checksum([tuple(shape or ()) for shape in shapes]),
+                    _checksum(borders) if spans_all else -1,
+                    sum(state(key) * 10**place for place, key in enumerate(_CHECKED)))
+
+
+def _refuse_misfits(slices: list[_Summary]) -> None:
+    borders_fit = all(row.borders == slices[0].borders >= 0 for row in slices)
+    if borders_fit and len(set(slices)) == 1 and slices[0].fits():
         return
     if not borders_fit:
         raise ValueError("cu_seq_lens_q must be the same on every sequence-parallel rank, and hold the borders of the "
                          "whole sequence, not of a slice. Pass those, or leave it out and restart the position_ids.")
-    if len({row[2] for row in slices}) > 1 and all(row[4:] == slices[0][4:] for row in slices):
+    if len({row.media_shapes for row in slices}) > 1 and len({row.states for row in slices}) == 1:
         raise ValueError("Sequence-parallel ranks were given images or other media of different shapes. Give every "
                          "rank those of the whole sequence, as the loader does.")
     described = "; ".join(", ".join(
-        [f"rank {rank}: {row[0]} x {row[1]} tokens"] +
-        [key + " of another shape" * (fit == _MISFITS) for key, fit in zip(_CHECKED, row[4:], strict=True) if fit])
+        [f"rank {rank}: {row.rows} x {row.length} tokens"] +
+        [key + " of another shape" * (row.state_of(key) == _MISFITS) for key in _CHECKED if row.state_of(key)])
                           for rank, row in enumerate(slices))
     raise ValueError(f"Sequence-parallel ranks need slices of one shape, each with the same inputs and one value per "
                      f"token in each ({described}). Pad the sequence to a multiple of {len(slices)} tokens, and its "

@@ -16,6 +16,8 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals.attention import Pattern
 
+from .small_messages import gather_messages, pack, unpack
+
 _Function = TypeVar("_Function", bound=Callable)
 
 
@@ -69,17 +71,30 @@ class Layout:
         # Where a token lies in its document, for chunked attention.
         self._offset_BS = positions_BS if gaps_split and begins_BS.any() else self.index_BS - first_BS
 
-    @classmethod
+    @staticmethod
     @on_the_host
-    def gather(cls, group: Any, rows: int, position_ids: torch.Tensor, inputs: dict, *, gaps_split: bool) -> "Layout":
-        """One collective and one host sync. `inputs` may hold attention_mask, seq_idx and cu_seq_lens_q."""
+    def describe(rows: int, position_ids: torch.Tensor, inputs: dict) -> torch.Tensor:
+        """This rank's message for `join`. `inputs` may hold attention_mask, seq_idx and cu_seq_lens_q."""
         shape = (rows, position_ids.shape[-1])
         zeros = position_ids.new_zeros(shape, dtype=torch.long)
         mask, documents = inputs.get("attention_mask"), inputs.get("seq_idx")
         mine = [zeros + 1 if mask is None else mask != 0, zeros if documents is None else documents]
         mine += position_ids.reshape(-1, *position_ids.shape[-2:]).unbind()
-        whole = gather_sequence(torch.stack([row.to(zeros).expand(shape) for row in mine]), group, dim=2)
-        valid_BS, documents_BS, positions_BS = whole[:3].cpu()
+        return pack(torch.stack([row.to(zeros).expand(shape) for row in mine]).cpu())
+
+    @classmethod
+    @on_the_host
+    def gather(cls, group: Any, rows: int, position_ids: torch.Tensor, inputs: dict, *, gaps_split: bool) -> "Layout":
+        messages = gather_messages(cls.describe(rows, position_ids, inputs), group, position_ids.device)
+        return cls.join(messages, group, rows, position_ids, inputs, gaps_split=gaps_split)
+
+    @classmethod
+    @on_the_host
+    def join(cls, messages: list[torch.Tensor], group: Any, rows: int, position_ids: torch.Tensor, inputs: dict, *,
+             gaps_split: bool) -> "Layout":
+        shape = torch.Size((2 + position_ids.shape[:-2].numel(), rows, position_ids.shape[-1]))
+        whole = torch.cat([unpack(message, shape) for message in messages], dim=2)
+        valid_BS, documents_BS, positions_BS = whole[:3]
         if position_ids.ndim == 3 and len(position_ids) != 4:
             # Positions on three axes show no order. With four, the first is the text's.
             positions_BS = torch.arange(whole.shape[2]).expand_as(valid_BS)
@@ -87,8 +102,8 @@ class Layout:
         if (borders := inputs.get("cu_seq_lens_q")) is not None:
             borders = borders.long().cpu().flatten()
             marked_BS.view(-1)[borders[borders < marked_BS.numel()]] = True
-        return cls(group, whole[2:] if position_ids.ndim == 3 else whole[2], positions_BS, valid_BS.bool(), marked_BS,
-                   gaps_split)
+        on_device = (whole[2:] if position_ids.ndim == 3 else whole[2]).to(position_ids.device, non_blocking=True)
+        return cls(group, on_device, positions_BS, valid_BS.bool(), marked_BS, gaps_split)
 
     def key_ranges(self, pattern: Pattern) -> tuple[torch.Tensor, torch.Tensor]:
         """Each query sees the real tokens from the first result up to, but not including, the second."""

@@ -169,11 +169,11 @@ class TestModels(DistributedTest):
         trained = build(model)
         trained.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
         engine = scripts.block_engine(trained, stage=0)
-        with mock.patch.object(Layout, "gather", wraps=Layout.gather) as gather:
+        with mock.patch.object(Layout, "join", wraps=Layout.join) as join:
             got = engine_step(engine, [batches],
                               lambda engine, batches: sum(scripts.through_the_block(engine, b) for b in batches))
         assert_same_step(got, want)
-        assert gather.call_count == 2
+        assert join.call_count == 2
 
     def test_borders_that_end_in_the_first_slice(self):
         batch = packed_batch(0, [4, 5, 15])
