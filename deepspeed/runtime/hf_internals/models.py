@@ -18,6 +18,8 @@ from .names import gone, model_base_class
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 # Packages whose forwards read shift_labels themselves, without loss_function.
 _FUSED_LOSSES = ("liger_kernel.", "cut_cross_entropy.")
+_MLP = re.compile("(mlp|feedforward|ffn)$", re.IGNORECASE)
+_NOT_PER_TOKEN = re.compile("(?i:expert|router|gating|moe|batchnorm)|Conv[123]d|RNN|LSTM|GRU")
 
 
 def outermost_models(module: nn.Module) -> Iterator[Any]:
@@ -78,6 +80,23 @@ def swap_loss_function(model: Any, replacement: Callable) -> Callable[[], None]:
     return undo
 
 
+def is_stock_loss(loss_function: Callable) -> bool:
+    return loss_function is getattr(sys.modules.get("transformers.loss.loss_utils"), "ForCausalLMLoss", None)
+
+
+def stock_loss_arguments(logits: Any,
+                         labels: torch.Tensor,
+                         vocab_size: int,
+                         num_items_in_batch: Any = None,
+                         ignore_index: int = -100,
+                         shift_labels: torch.Tensor | None = None,
+                         **_: Any) -> tuple[torch.Tensor, int, Any]:
+    """From a call of that loss: each token's target, the target that does not count, and the divisor if given."""
+    if shift_labels is None:
+        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
+    return shift_labels, ignore_index, num_items_in_batch
+
+
 def may_read_shift_labels(forward: Callable, *, written_for_shards: bool) -> bool:
     """Whether a forward that bypasses loss_function can be trusted to use shift_labels.
 
@@ -99,6 +118,17 @@ def attention_layers(backbone: nn.Module) -> dict[str, nn.Module]:
         for name, module in backbone.named_modules()
         if is_attention(module) and sum(map(is_attention, module.modules())) == 1
     }
+
+
+def mlps(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost feed-forward parts that treat each token by itself. Routers stay outside: losses read them."""
+    for child in module.children():
+        is_dense = _MLP.search(type(child).__name__) and not any(
+            _NOT_PER_TOKEN.search(f"{name} {type(part).__name__}") for name, part in child.named_modules())
+        if is_dense or forward_parameters(child) == ["hidden_states", "top_k_index", "top_k_weights"]:
+            yield child
+        else:
+            yield from mlps(child)
 
 
 def is_plain_causal(model: Any) -> bool:

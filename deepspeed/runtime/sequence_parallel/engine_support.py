@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.config_input import DeepSpeedConfigError
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils import groups, log_dist_once
@@ -69,6 +70,9 @@ class EngineSupport:
         block = read_block(config)
         self._attached: list = []
         self._place: WindowPlace | None = None
+        self._needs_weight = True
+        # The micro-step at which the engine last summed whole gradients in place, as it does without ZeRO.
+        self.summed_at_step: int | None = None
         has_mpu = engine.mpu is parallel_state_sp
         if block is not None:
             self._attach_block(engine, block)
@@ -97,8 +101,9 @@ class EngineSupport:
             raise DeepSpeedConfigError(f"{KEY}.size is {block.size}, but the engine's groups have "
                                        f"{engine.sequence_parallel_size} ranks. Build it with deepspeed.initialize.")
         group = engine.seq_parallel_group if block.size > 1 else None
-        self._attached = attach_to(engine.module,
-                                   Settings(group, loader_only=True, allow_token_mixing=block.allow_token_mixing))
+        self._attached = attach_to(
+            engine.module,
+            Settings(group, loader_only=True, allow_token_mixing=block.allow_token_mixing, memory=block.memory))
         if not self._attached:
             raise DeepSpeedConfigError(
                 f"{KEY} needs a transformers language model, and {type(engine.module).__name__} holds none. With an "
@@ -126,14 +131,19 @@ class EngineSupport:
             model.window_place = None
         if torch.is_grad_enabled():
             self._place = places[0] if places else None
+            self._needs_weight = not any(model.scores_sequences for model in self._attached)
         return functools.partial(_follow_window, engine, places[0].step, places[0].steps) if places else lambda: None
 
     def count_loss_once(self, engine: Any, loss: torch.Tensor) -> torch.Tensor:
+        if self.summed_at_step == engine.micro_steps and engine.sequence_parallel_size > 1:
+            _back_to_shares(engine)
+        self.summed_at_step = None
         correct = engine._config.seq_parallel_loss_correction
         group = engine.seq_parallel_group if engine.sequence_parallel_size > 1 else None
         # On a slice without labels, a script may put zero times the logits in place of the loss.
         checked = correct and self._place is not None and self._place.labels != 0
-        if checked and engine.train_batch_size() > engine.train_micro_batch_size_per_gpu() and not has_weight(loss):
+        has_others = engine.train_batch_size() > engine.train_micro_batch_size_per_gpu()
+        if checked and has_others and self._needs_weight and not has_weight(loss):
             log_dist_once(
                 "This loss does not have its batch's weight, so batches count the same whatever their numbers of "
                 "labels. For a mean over tokens, use .loss or sequence_parallel_loss with the batch's own "
@@ -161,3 +171,15 @@ def _follow_window(engine: Any, index: int, length: int) -> None:
             level=logging.WARNING)
     if is_last:
         engine.micro_steps += window - 1 - place
+
+
+def _back_to_shares(engine: Any) -> None:
+    """A second backward before the step would sum the first one's sum over the group again."""
+    if hasattr(engine.optimizer, "get_grads_for_reduction"):
+        grads = engine.optimizer.get_grads_for_reduction()[0]
+    else:
+        grads = [
+            param.grad for param in engine.module.parameters() if param.grad is not None and not is_moe_param(param)
+        ]
+    for grad in grads:
+        grad.div_(engine.sequence_parallel_size)

@@ -46,7 +46,7 @@ def sequence_parallel_loss(loss: torch.Tensor,
                          'tokens, or their sum with reduction="sum".')
     tag = tag_of(shift_labels)
     if group is None:
-        group = _default_group() if tag is None else tag.group
+        group = default_group() if tag is None else tag.group
     weights = _weights_of_terms(loss) if tag is not None and LOSS_WEIGHT in tag.inputs else set()
     if len(weights) > 1:
         raise ValueError("A model's .loss is the whole sequence's already, and has its weight. Pass only your own "
@@ -129,7 +129,7 @@ def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     return total
 
 
-def _default_group() -> Any:
+def default_group() -> Any:
     if dist.is_initialized() and groups._get_sequence_parallel_world_size() > 1:
         return groups._get_sequence_parallel_group()
     return parallel_state_sp._SEQUENCE_PARALLEL_GROUP

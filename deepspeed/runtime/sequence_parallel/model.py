@@ -8,7 +8,7 @@ import logging
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import torch
@@ -20,11 +20,13 @@ from deepspeed.utils import log_dist_once
 
 from . import refusals
 from .attention import Route, SequenceMask
-from .inputs import WINDOW_PLACE, LABEL_KEYS, WindowPlace, complete_inputs, is_per_token, tokens_of
+from .config import Memory
+from .inputs import WINDOW_PLACE, LABEL_KEYS, WindowPlace, complete_inputs, is_per_token, tag_in, tokens_of
 from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
 from .loss import LOSS_WEIGHT, weighted
 from .model_loss import ModelLoss, loss_of, mean_over_ranks, with_loss, zero_without_labels
 from .patches import Patched, patch_method
+from .savings import Savings
 from .whole_sequence import gather_router_logits, rotary_for_whole_length
 
 _BYPASS = ('With "sequence_parallel" in the config, a training batch must come from engine.shard_loader(loader), '
@@ -43,6 +45,7 @@ class Settings:
     loader_only: bool = False
     disable_in_eval: bool = False
     allow_token_mixing: bool = False
+    memory: Memory = Memory()
 
 
 @dataclass
@@ -66,6 +69,9 @@ class SequenceParallelModel:
         # The engine that will detach it, and where the latest batch lies in its accumulation window.
         self.owner: object = None
         self.window_place: WindowPlace | None = None
+        # Whether the forward that is running is for a loss of whole sequences, which needs no weight of tokens.
+        self.scores_sequences = False
+        self.savings = Savings(self.path, settings.memory)
         self._backbone = self.path[-1]
         self._parameters = {part: models.forward_parameters(part) for part in self.path}
         self._routes = {} if settings.group is None else Route.open_all()
@@ -74,6 +80,7 @@ class SequenceParallelModel:
         self._unsliced = False
 
         self._undo = [patch_method(part, "forward", functools.partial(self._forward, part)) for part in self.path]
+        self._undo.append(self.savings.remove)
         if models.rope_depends_on_length(self._backbone.config):
             rotaries = filter(models.is_rotary_embedding, self._backbone.modules())
             self._undo += [patch_method(rotary, "forward", self._rotary) for rotary in rotaries]
@@ -90,6 +97,13 @@ class SequenceParallelModel:
     @classmethod
     def of(cls, model: Any) -> "SequenceParallelModel | None":
         return cls._attached[model]() if model in cls._attached else None
+
+    @classmethod
+    def settings_in(cls, group: Any) -> Settings:
+        """For a model beside the one that is trained, so that both take the same inputs for slices."""
+        others = (attached.settings for reference in cls._attached.values() if (attached := reference()))
+        latest = [settings for settings in others if settings.group is group][-1:] or [Settings(group)]
+        return replace(latest[0], disable_in_eval=False, memory=Memory(latest[0].memory.tiled_loss))
 
     @classmethod
     def attach(cls, model: Any, settings: Settings) -> "SequenceParallelModel":
@@ -125,7 +139,7 @@ class SequenceParallelModel:
         if self._current is not None:
             return self._inner_backbone(forward, inputs, self._current)
 
-        tag = tag_of(inputs.get("position_ids")) or tag_of(inputs.get("input_ids"))
+        tag = tag_in(inputs)
         extras = {**(tag.inputs if tag else {}), **inputs}
         inputs = {key: value for key, value in inputs.items() if key not in (LOSS_WEIGHT, WINDOW_PLACE)}
         weight, place = extras.get(LOSS_WEIGHT), extras.get(WINDOW_PLACE)
@@ -135,7 +149,7 @@ class SequenceParallelModel:
                              "its collate_fn add them.")
         if self.settings.group is None:
             run = functools.partial(self._weighted, forward, weight)
-        elif self._is_slice(part, inputs, from_loader=bool(tag and tag.group) or weight is not None):
+        elif self.takes_for_slice(part, inputs, weight=weight):
             run = functools.partial(self._sliced, part, forward, tag, weight)
         else:
             return self._whole_sequence(forward, inputs)
@@ -145,14 +159,18 @@ class SequenceParallelModel:
         output = run({**inputs, "return_dict": True})
         return output.to_tuple() if hasattr(output, "to_tuple") else output
 
+    @torch.compiler.disable(recursive=False)
     def _weighted(self, forward: Callable, weight: Any, inputs: dict) -> Any:
-        output = self._call_unsliced(forward, **inputs)
+        self._wrap_loss_function()
+        with self.savings.in_forward(inputs):
+            output = self._call_unsliced(forward, **inputs)
         if weight is None or inputs.get("labels") is None:
             return output
         return with_loss(output, weighted(loss_of(output), weight))
 
-    def _is_slice(self, part: Any, inputs: dict, *, from_loader: bool) -> bool:
-        if from_loader:
+    def takes_for_slice(self, part: Any, inputs: Mapping, *, weight: Any) -> bool:
+        tag = tag_in(inputs)
+        if (tag and tag.group) or weight is not None:
             return True
         if not self.settings.loader_only:
             return part.training or not self.settings.disable_in_eval
@@ -178,7 +196,7 @@ class SequenceParallelModel:
     @torch.compiler.disable(recursive=False)
     def _sliced(self, part: Any, forward: Callable, tag: SliceTag | None, weight: Any, inputs: dict) -> Any:
         current = self._begin(part, inputs, tag, weight)
-        with self._running(current):
+        with self._running(current), self.savings.in_forward(inputs):
             output = forward(**inputs)
         return self._finish(current, output, forward)
 

@@ -17,6 +17,7 @@ from deepspeed.utils import log_dist_once
 from .inputs import shift_across_slices
 from .loss import IGNORE_INDEX, SumOfShares, weighted, whole_loss
 from .loss_graph import mark_beside
+from .tiled_loss import call_loss_function
 
 
 class ModelLoss:
@@ -92,6 +93,7 @@ def mean_over_ranks(loss: torch.Tensor, group: Any) -> torch.Tensor:
     return SumOfShares.apply(loss.float(), group) / dist.get_world_size(group)
 
 
+@torch.compiler.disable(recursive=False)
 def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:
     """Call a model's loss_function, and give 0 for a slice with no labels where a mean gives NaN."""
     if "shift_labels" not in inspect.signature(loss_function).parameters:
@@ -101,7 +103,7 @@ def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args
     labels = args[1] if len(args) > 1 else kwargs.get("labels")
     if current is not None:
         current.complete_arguments(labels, kwargs)
-    loss = loss_function(*args, **kwargs)
+    loss = call_loss_function(loss_function, *args, **kwargs)
     counted = kwargs.get("shift_labels")
     if counted is None and torch.is_tensor(labels):
         counted = labels[..., 1:]

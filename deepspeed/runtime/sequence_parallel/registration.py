@@ -52,7 +52,7 @@ def latest() -> Registration | None:
     return _latest if _latest and _latest.settings.group is parallel_state_sp._SEQUENCE_PARALLEL_GROUP else None
 
 
-def register(model: Any, config: Any, **options: bool) -> None:
+def register(model: Any, config: Any, **options: Any) -> None:
     """`model` is a module, or whatever else named `config`."""
     global _latest
     registration = Registration(Settings(parallel_state_sp.get_sequence_parallel_group(), **options), config,
@@ -63,8 +63,8 @@ def register(model: Any, config: Any, **options: bool) -> None:
     Route.claim = None if attached else registration.claim_layer
 
 
-def attach_to(root: nn.Module, settings: Settings, config: Any = None) -> list[SequenceParallelModel]:
-    """Attach the language model in `root`. Teachers, encoders and towers beside it stay as they are."""
+def language_models(root: nn.Module, config: Any = None) -> list[Any]:
+    """The language model in `root`, or several alike, without the teachers, encoders and towers beside it."""
     chosen = [model for model in models.outermost_models(root) if model.main_input_name == "input_ids"]
     preferences: list[Callable[[Any], Any]] = [
         SequenceParallelModel.of,
@@ -75,10 +75,14 @@ def attach_to(root: nn.Module, settings: Settings, config: Any = None) -> list[S
     ]
     for prefer in preferences:
         chosen = list(filter(prefer, chosen)) or chosen
+    return chosen
+
+
+def attach_to(root: nn.Module, settings: Settings, config: Any = None) -> list[SequenceParallelModel]:
     if settings.group is not None:
         refuse_virtual_tokens(root)
         register_all_to_all_group(settings.group)
-    return [SequenceParallelModel.attach(model, settings) for model in chosen]
+    return [SequenceParallelModel.attach(model, settings) for model in language_models(root, config)]
 
 
 def attach_registered(root: nn.Module, *, has_mpu: bool, trains: bool) -> list[SequenceParallelModel]:

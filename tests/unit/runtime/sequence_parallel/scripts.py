@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """The ways in which training scripts slice a batch and put its loss together."""
 
+import peft
 import torch
 import torch.distributed._functional_collectives as functional
 import torch.distributed.nn.functional as differentiable
@@ -25,8 +26,15 @@ def ulysses_engine(model, config, sp_size=None, lr=1.0, **options):
     return sgd_engine(model, config, lr, mpu=register(model, sp_size, **options))
 
 
-def block_engine(model, stage=3, size=None, **extra):
-    return sgd_engine(model, engine_config(stage, sequence_parallel={"size": size or dist.get_world_size()}, **extra))
+def block_engine(model, stage=3, size=None, keys=None, lr=1.0, **extra):
+    block = {"size": size or dist.get_world_size(), **(keys or {})}
+    return sgd_engine(model, engine_config(stage, sequence_parallel=block, **extra), lr)
+
+
+def with_lora(model, **options):
+    """Both of its matrices are random, so that both get a gradient."""
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **options))
 
 
 def adapter(loader):

@@ -1,0 +1,202 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Runs a module on a few tokens at a time, in forward and in backward, as one node of the autograd graph.
+
+The weights are inputs of that node, so each gets one gradient however many tiles there are. That is all that ZeRO,
+tied weights and gradient hooks see.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.function import once_differentiable
+from torch.utils.checkpoint import get_device_states, set_device_states
+
+from deepspeed.runtime.zero import as_one
+from deepspeed.runtime.zero.utils import is_zero_param
+
+Tensors = Sequence[torch.Tensor]
+
+
+class TiledCall:
+    """`function` takes a tile of each input and returns a tile of the output. It may use the weights of `module`.
+
+    The methods take `tensors`: the inputs, then what stands in for `params`.
+
+    Args:
+        like: an input. Its device's autocast state, as it is now, holds for every later run.
+        dim: the dimension to cut, in the inputs and the output.
+        size: the length of a tile along `dim`.
+    """
+
+    def __init__(self, module: nn.Module, function: Callable[..., torch.Tensor], like: torch.Tensor, *, dim: int,
+                 size: int) -> None:
+        self.function, self._dim, self._size = function, dim, size
+        self._modules = list(module.modules())
+        self._places: dict[torch.Tensor, list[tuple[dict, str]]] = defaultdict(list)
+        for owner in self._modules:
+            for name, param in owner._parameters.items():
+                # Other parameters stay in place, with the attributes that a quantized one needs.
+                if param is not None and (param.requires_grad or is_zero_param(param)):
+                    self._places[param].append((owner._parameters, name))
+        self.params = list(self._places)
+        self._device = like.device.type
+        self.autocast_dtype = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(
+            self._device) else None
+        self._random = _random_state(like)
+
+    def of(self, function: Callable[..., torch.Tensor], like: torch.Tensor) -> "TiledCall":
+        """Another function of the same weights, whose random numbers start from the present state."""
+        other = copy.copy(self)
+        other.function, other._random = function, _random_state(like)
+        return other
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Dropout draws what it drew in the first run."""
+        host, devices, states = self._random
+        with torch.random.fork_rng(devices, device_type=self._device):
+            torch.set_rng_state(host)
+            set_device_states(devices, states, device_type=self._device)
+            yield
+
+    @torch.no_grad()
+    def values(self, tensors: Tensors) -> torch.Tensor:
+        inputs, weights = self._split([tensor.detach() for tensor in tensors])
+        output = None
+        with self._using(weights):
+            for span in self._spans(inputs[0]):
+                tile = self.function(*(tensor.narrow(*span).contiguous() for tensor in inputs))
+                if output is None:
+                    output = tile.new_empty((*inputs[0].shape[:self._dim + 1], *tile.shape[self._dim + 1:]))
+                output.narrow(*span).copy_(tile)
+        assert output is not None
+        return output
+
+    def gradients(self, tensors: Tensors, needed: Sequence[bool],
+                  grad: torch.Tensor | None) -> tuple[list[torch.Tensor | None], torch.Tensor]:
+        """The gradients of the `needed` tensors. With no `grad` they are those of the output's sum, returned too."""
+        inputs, weights = self._split([tensor.detach() for tensor in tensors])
+        results: list[Any] = [
+            torch.zeros_like(tensor) if index < len(inputs) and needed[index] else None
+            for index, tensor in enumerate(tensors)
+        ]
+        wanted = [index for index, need in enumerate(needed) if need]
+        total = torch.zeros((), dtype=torch.float32, device=inputs[0].device)
+        for span in self._spans(inputs[0]):
+            leaves = [*(tensor.narrow(*span).contiguous() for tensor in inputs), *weights]
+            sources = [leaves[index].requires_grad_() for index in wanted]
+            with torch.enable_grad(), self._using(weights):
+                tile = self.function(*leaves[:len(inputs)])
+            if grad is None:
+                total += tile.detach().sum()
+            with torch.autocast(self._device, enabled=False):
+                found = torch.autograd.grad(tile,
+                                            sources,
+                                            torch.ones_like(tile) if grad is None else grad.narrow(*span),
+                                            materialize_grads=True) if tile.requires_grad else map(
+                                                torch.zeros_like, sources)
+            for index, part in zip(wanted, found, strict=True):
+                if index < len(inputs):
+                    results[index].narrow(*span).copy_(part)
+                elif results[index] is None:
+                    # A 16-bit sum would drop the later tiles of a long sequence.
+                    results[index] = part.to(torch.promote_types(part.dtype, torch.float32)).contiguous()
+                else:
+                    results[index] += part
+            # They would last through the next tile.
+            del tile, found, part
+        return results, total
+
+    def _split(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+        count = len(tensors) - len(self.params)
+        return tensors[:count], tensors[count:]
+
+    def _spans(self, tensor: torch.Tensor) -> Iterator[tuple[int, int, int]]:
+        """At least one, which may be empty."""
+        length = tensor.shape[self._dim]
+        return ((self._dim, start, min(self._size, length - start)) for start in range(0, length or 1, self._size))
+
+    @contextmanager
+    def _using(self, weights: Tensors) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(as_one.muted(self._modules))
+            # Its cache would keep a copy of the weights until the engine's forward ends.
+            stack.enter_context(
+                torch.autocast(self._device, self.autocast_dtype, self.autocast_dtype is not None, False))
+            for (param, places), weight in zip(self._places.items(), weights, strict=True):
+                for parameters, name in places:
+                    parameters[name] = weight
+                    stack.callback(parameters.__setitem__, name, param)
+            yield
+
+
+def _random_state(like: torch.Tensor) -> tuple:
+    return torch.get_rng_state(), *get_device_states(like)
+
+
+def recomputed(call: TiledCall, tensors: Tensors, output: Callable[[], torch.Tensor] | None = None) -> torch.Tensor:
+    """The call's values, or `output` in their place. Backward runs each tile again."""
+    return _Recomputed.apply(call, output or (lambda: call.values(tensors)), _Keep.apply(*tensors), *tensors)
+
+
+def summed(call: TiledCall, tensors: Tensors) -> torch.Tensor:
+    """The sum of the call's values. Its gradients are worked out at once, so no tile runs twice."""
+    # In fp16 they would underflow, since only backward brings the loss scale.
+    is_half = torch.float16 in (call.autocast_dtype, *(tensor.dtype for tensor in tensors))
+    if is_half or not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
+        return recomputed(call, tensors).sum()
+    return _Summed.apply(call, *tensors)
+
+
+class _Keep(torch.autograd.Function):
+    """Saves tensors ahead of the work. A checkpointed layer that runs again stops at its last saved tensor."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return tensors[0].new_empty(0, dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+        return (None, ) * len(ctx.needs_input_grad)
+
+
+class _Recomputed(torch.autograd.Function):
+
+    @staticmethod
+    def forward(ctx: Any, call: TiledCall, output: Callable, kept: torch.Tensor, *_: torch.Tensor) -> torch.Tensor:
+        ctx.call, ctx.keeper = call, kept.grad_fn
+        return output()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        tensors = ctx.keeper.saved_tensors
+        with ctx.call.replaying():
+            return None, None, None, *ctx.call.gradients(tensors, ctx.needs_input_grad[3:], grad)[0]
+
+
+class _Summed(torch.autograd.Function):
+
+    @staticmethod
+    def forward(ctx: Any, call: TiledCall, *tensors: torch.Tensor) -> torch.Tensor:
+        grads, total = call.gradients(tensors, ctx.needs_input_grad[1:], None)
+        ctx.save_for_backward(*grads)
+        ctx.dtypes = [tensor.dtype for tensor in tensors]
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        # With no dimension, the scale would be rounded to 16 bits first.
+        return None, *(None if grad is None else torch.mul(
+            grad, scale.reshape([1] * grad.ndim), out=torch.empty_like(grad, dtype=dtype))
+                       for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True))

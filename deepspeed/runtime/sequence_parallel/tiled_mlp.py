@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Runs a model's MLPs in tiles, so that their wide activations never exist for a whole slice."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed.runtime.config_input import DeepSpeedConfigError
+from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.zero import as_one
+
+from .patches import patch_method
+from .tiled_call import TiledCall, recomputed
+
+_FEWEST_TOKENS = 256
+
+
+def tile_mlps(backbone: nn.Module, tile_tokens: int | None) -> list[Callable[[], None]]:
+    """Returns the functions that undo it."""
+    if not (found := list(models.mlps(backbone))):
+        raise DeepSpeedConfigError(f"sequence_parallel.tiled_mlp is on, but {type(backbone).__name__} has no MLP "
+                                   "that is a module of its own. Turn it off.")
+    return [patch_method(mlp, "forward", functools.partial(_forward, mlp, tile_tokens)) for mlp in found]
+
+
+@torch.compiler.disable
+def _forward(mlp: nn.Module, tile_tokens: int | None, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    values = (*args, *kwargs.values())
+    if not all(
+            torch.is_tensor(value) and value.ndim > 1 and value.shape[:-1] == values[0].shape[:-1]
+            for value in values):
+        return forward(*args, **kwargs)
+    positional, names, hidden = len(args), list(kwargs), values[0]
+
+    def on_tile(*tiles: torch.Tensor) -> torch.Tensor:
+        output = forward(*tiles[:positional], **dict(zip(names, tiles[positional:], strict=True)))
+        if not torch.is_tensor(output) or output.shape[:-1] != tiles[0].shape[:-1]:
+            raise ValueError(f"{type(mlp).__name__} does not return one vector for each token, so it cannot run in "
+                             "tiles. Turn sequence_parallel.tiled_mlp off.")
+        return output
+
+    # With as many tokens as features, a tile's activations are about the size of the weights.
+    tokens = tile_tokens or max(hidden.shape[-1], _FEWEST_TOKENS)
+    call = TiledCall(mlp,
+                     on_tile,
+                     hidden,
+                     dim=hidden.ndim - 2,
+                     size=max(1, tokens // (hidden.shape[:-2].numel() or 1)))
+    # Even a single tile goes this way: ranks with other lengths must get their gradients in the same order.
+    return as_one.call_as_one(
+        list(mlp.modules())[1:], lambda *inputs: recomputed(call, [*inputs, *call.params]), values)
