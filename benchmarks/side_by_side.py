@@ -72,6 +72,45 @@ def run(package: Path, ranks: int, function: Callable, *args: Any, timeout: floa
             process.kill()
 
 
+def time_in_turns(contestants: dict[str, tuple], rounds: int) -> dict[str, list[float]]:
+    """The seconds of each round. All stay alive and take single steps in turn, so they meet the same noise.
+
+    A contestant is a package, a number of ranks, a function that returns the step, and that function's arguments.
+    """
+    pipes, everyone, queues = {}, [], []
+    try:
+        for name, (package, ranks, *call) in contestants.items():
+            pipes[name] = [_processes.Pipe() for _ in range(ranks)]
+            processes, queue = start(package, ranks, _step_when_told, [theirs for _, theirs in pipes[name]], *call)
+            everyone += processes
+            # A rank that is still starting needs its queue to exist.
+            queues.append(queue)
+        times: dict[str, list[float]] = {name: [] for name in contestants}
+        for _ in range(rounds):
+            for name, ends in pipes.items():
+                for mine, _ in ends:
+                    mine.send(None)
+                while not all(mine.poll(0.1) for mine, _ in ends):
+                    if any(process.exitcode for process in everyone):
+                        raise RuntimeError("A rank has failed.")
+                times[name].append(max(mine.recv() for mine, _ in ends))
+        return times
+    finally:
+        for process in everyone:
+            process.kill()
+
+
+def _step_when_told(pipes: list, prepare: Callable, *args: Any) -> None:
+    step, pipe = prepare(*args), pipes[torch.distributed.get_rank()]
+    while pipe.recv() is None:
+        torch.distributed.barrier()
+        began = time.perf_counter()
+        step()
+        if torch.distributed.get_backend() == "nccl":
+            torch.cuda.synchronize()
+        pipe.send(time.perf_counter() - began)
+
+
 def _rank(package: Path, rank: int, ranks: int, port: int, results: Any, function: Callable, args: tuple) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))

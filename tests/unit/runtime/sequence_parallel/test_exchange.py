@@ -16,6 +16,7 @@ from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.exchange import HeadExchange
 from deepspeed.runtime.sequence_parallel.small_messages import gather_messages, pack, unpack
 from deepspeed.sequence.layer import register_all_to_all_group
+from deepspeed.utils import safe_get_full_fp32_param
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, device, engine_step, packed_batch, plain_step, random_batch, tiny_model)
 from unit.util import TensorsMade
@@ -102,3 +103,25 @@ class TestCommunication(DistributedTest):
         batches = [packed_batch(0, [2, 3] * 40 + [200])]
         assert_same_step(engine_step(scripts.block_engine(tiny_model(), 0), batches, scripts.through_the_block),
                          plain_step(tiny_model(), batches))
+
+
+class TestPersistentParameters(DistributedTest):
+
+    def test_one_gather_after_a_step(self):
+        plain, batches = tiny_model(), [random_batch(0)]
+        engine = scripts.block_engine(tiny_model(), lr=0.1, zero=dict(stage3_param_persistence_threshold=100))
+        for _ in range(2):
+            engine.backward(scripts.through_the_block(engine, batches[0]))
+            with TensorsMade() as seen:
+                engine.step()
+            plain_step(plain, batches, lr=0.1)
+            assert sum("allgather" in name for name, _ in seen.made) == 1
+        assert_same_step(engine_step(engine, batches, scripts.through_the_block), plain_step(plain, batches, lr=0.1))
+
+    def test_autocast_does_not_round_them(self):
+        engine = scripts.block_engine(tiny_model(),
+                                      zero=dict(stage3_param_persistence_threshold=10**4),
+                                      torch_autocast=dict(enabled=True, dtype="bfloat16"))
+        engine_step(engine, [random_batch(0)], scripts.through_the_block)
+        weight = engine.module.lm_head.weight
+        assert torch.equal(weight, safe_get_full_fp32_param(weight))

@@ -1,0 +1,179 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""How long a sequence fits and how fast a step runs: the fork, the pristine release and plain PyTorch, in turns.
+
+    python benchmarks/long_sequences.py [--only step length speed] [--plot docs/memory.svg]
+
+With a GPU for each rank it runs on them, in bf16, with a larger model and longer sequences.
+"""
+
+import argparse
+import ctypes
+import statistics
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import side_by_side
+from side_by_side import FORK, RELEASE, cost, print_table
+from training_steps import Job, prepare
+
+MIB = 2**20
+GPU = side_by_side.on_gpus(2)
+MEMORY = "gpu" if GPU else "resident"
+# The model of all tables but the first, and how many times longer than on CPUs the timed sequences are.
+MODEL = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=8, num_attention_heads=16) if GPU else dict(
+    hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4)
+LONGER = 8 if GPU else 1
+# ZeRO-3 records its order of modules in the first steps.
+WARM_UP = 2
+# Words, tokens and documents.
+CASES = ((4096, 4096, 1), (32000, 4096, 1), (4096, 8192, 8), (32000, 8192, 8))
+TINY = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=4, num_attention_heads=4)
+NAMES = {
+    "plain": "plain PyTorch, one process",
+    "release": "0.20.3",
+    "by hand": "0.20.3, tiled by hand",
+    "fork": "the fork"
+}
+
+
+def package_and_ranks(way: str, ranks: int) -> tuple[Path, int]:
+    return FORK if way == "fork" else RELEASE, 1 if way == "plain" else ranks
+
+
+def run(job: Job, ranks: int, function: Any) -> Any:
+    return side_by_side.run(*package_and_ranks(job.way, ranks), function, job)
+
+
+def first_step(job: Job) -> dict[str, float]:
+    step = prepare(job)
+    with cost() as figures:
+        step()
+    with cost() as second, torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        step()
+    names = Counter(event.name for event in profile.events() if event.name.startswith("c10d::"))
+    return dict(peak=figures[MEMORY],
+                sent=second["sent"],
+                exchanges=sum(count for name, count in names.items() if "alltoall" in name),
+                gathers=sum(count for name, count in names.items() if "allgather" in name))
+
+
+def peak(job: Job) -> float:
+    # Freed tensors go back to the system at once, so that resident memory follows live memory as on a GPU.
+    ctypes.CDLL(None).mallopt(-3, 2**16)
+    step = prepare(job)
+    with cost() as figures:
+        step()
+    return figures[MEMORY]
+
+
+def step_table(options: argparse.Namespace) -> None:
+    print("One step at 4,096 tokens: 65,536 words, 64 features, 4 layers, no ZeRO\n")
+    runs: dict[str, list] = {"release": [], "fork": []}
+    for _ in range(options.repeats):
+        for way, results in runs.items():
+            results.append(run(Job(way, dict(TINY, vocab_size=65536), 4096, stage=0), options.ranks, first_step))
+    old, new = map(side_by_side.medians, runs.values())
+    rows = {"exchanges": ("All-to-alls", 1), "gathers": ("Gathers", 1), "peak": ("Peak MiB", MIB)}
+    rows |= {} if GPU else {"sent": ("MiB sent, with the gradients", MIB)}
+    print_table(["", "0.20.3", "the fork", "ratio"],
+                ([name, f"{old[key] / unit:,.4g}", f"{new[key] / unit:,.4g}", f"{new[key] / old[key]:.2f}"]
+                 for key, (name, unit) in rows.items()))
+
+
+def length_table(options: argparse.Namespace) -> None:
+    print(f"The longest sequence whose step adds at most {options.cap:,} MiB: 151,936 words, activation checkpoints\n")
+    curves: dict[str, dict[int, float]] = {way: {} for way in NAMES}
+    length = 128
+    while fitting := [way for way, curve in curves.items() if max(curve.values(), default=0) <= options.cap]:
+        for way in fitting:
+            job = Job(way, dict(MODEL, vocab_size=151936), length, lean=True)
+            curves[way][length] = run(job, options.ranks, peak) / MIB
+        length *= 2
+    longest = {way: crossing(curve, options.cap) for way, curve in curves.items()}
+    print_table(["", "tokens", "the fork's ratio", "MiB at each length"], ([
+        NAMES[way], f"{longest[way]:,.0f}", f"{longest['fork'] / longest[way]:.2f}" if longest[way] else "", ", ".join(
+            f"{length}: {mib:.0f}" for length, mib in curve.items())
+    ] for way, curve in curves.items()))
+    if options.plot:
+        plot(curves, options.cap, options.plot)
+
+
+def crossing(curve: dict[int, float], cap: float) -> float:
+    """On the line between the last length that fits and the first that does not."""
+    if len(curve) < 2:
+        return 0
+    (short, low), (long, high) = list(curve.items())[-2:]
+    return short + (long - short) * (cap - low) / (high - low)
+
+
+def plot(curves: dict[str, dict[int, float]], cap: float, path: Path) -> None:
+    from matplotlib import pyplot, ticker
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+    for way, curve in curves.items():
+        axes.plot(list(curve), list(curve.values()), marker="o", label=NAMES[way])
+    axes.axhline(cap, color="grey", linestyle=":", label="the cap")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f}"))
+    axes.set(xlabel="Tokens in the sequence", ylabel=f"Peak MiB of a step ({'GPU' if GPU else 'CPU'})", ylim=0)
+    axes.legend(loc="lower right", ncols=2)
+    figure.savefig(path, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+
+
+def speed_table(options: argparse.Namespace) -> None:
+    print("Seconds for a step under ZeRO-3, with the lowest and highest ratio of a round\n")
+    rows = []
+    for words, length, documents in CASES:
+        # With packed documents, plain PyTorch builds a mask of every pair, which is no measure of scaling.
+        jobs = [
+            Job(way, dict(MODEL, vocab_size=words), length * LONGER, documents)
+            for way in ("plain", "release", "fork")[documents > 1:]
+        ]
+        contestants = {job.way: (*package_and_ranks(job.way, options.ranks), prepare, job) for job in jobs}
+        times = {
+            way: all_steps[WARM_UP:]
+            for way, all_steps in side_by_side.time_in_turns(contestants, WARM_UP + options.steps).items()
+        }
+
+        def ratio(slow: str, fast: str, ranks: int = 1, times: dict = times) -> str:
+            return spread([a / b / ranks
+                           for a, b in zip(times[slow], times[fast], strict=True)]) if slow in times else ""
+
+        rows.append([
+            f"{length * LONGER:,} tokens in {documents}, {words:,} words",
+            *(f"{statistics.median(times[way]):.2f}" if way in times else "" for way in ("plain", "release", "fork")),
+            ratio("plain", "release", options.ranks),
+            ratio("plain", "fork", options.ranks),
+            ratio("release", "fork")
+        ])
+    print_table(["", "plain", "0.20.3", "the fork", "efficiency of 0.20.3", "of the fork", "the fork's speed"], rows)
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+
+
+def main() -> None:
+    tables = dict(step=step_table, length=length_table, speed=speed_table)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=9, help="how many are timed")
+    parser.add_argument("--cap", type=int, default=16384 if GPU else 1024, help="MiB that a step may add on a rank")
+    parser.add_argument("--plot", type=Path, help="where to draw memory against length; needs matplotlib")
+    options = parser.parse_args()
+    if options.plot:
+        import matplotlib  # noqa: F401  Fail now, not after the runs.
+    for name in options.only:
+        tables[name](options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Gathers the parameters that ZeRO-3 keeps whole between steps."""
+
+from typing import Any
+
+from deepspeed.runtime.torch_autocast import has_comm_dtype
+from deepspeed.runtime.zero import shards
+
+# Above this, a collective's launch costs less than the copies that joining takes.
+_SMALL = 2**17
+
+
+def gather(params: list[Any]) -> None:
+    """The norms and biases go in one collective, not in one each."""
+    # The joint gather would read a stale secondary copy, or round to autocast's dtype.
+    small = [
+        param for param in params if param.ds_numel <= _SMALL and shards.is_placeholder(param)
+        and shards.is_in_memory(param) and param.ds_secondary_tensor is None and not has_comm_dtype(param)
+    ]
+    if small:
+        small[0].all_gather_coalesced(small).wait()
+    params[0].all_gather(params)
