@@ -122,6 +122,7 @@ class TestPersistentParameters(DistributedTest):
         engine = scripts.block_engine(tiny_model(),
                                       zero=dict(stage3_param_persistence_threshold=10**4),
                                       torch_autocast=dict(enabled=True, dtype="bfloat16"))
-        engine_step(engine, [random_batch(0)], scripts.through_the_block)
+        engine.backward(scripts.through_the_block(engine, random_batch(0)))
+        engine.step()
         weight = engine.module.lm_head.weight
         assert torch.equal(weight, safe_get_full_fp32_param(weight))
