@@ -18,8 +18,9 @@ from .names import gone, model_base_class
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
 # Packages whose forwards read shift_labels themselves, without loss_function.
 _FUSED_LOSSES = ("liger_kernel.", "cut_cross_entropy.")
+LENGTH_DEPENDENT_ROPE = re.compile("dynamic|longrope|long_mscale")
 _MLP = re.compile("(mlp|feedforward|ffn)$", re.IGNORECASE)
-_NOT_PER_TOKEN = re.compile("(?i:expert|router|gating|moe|batchnorm)|Conv[123]d|RNN|LSTM|GRU")
+_NOT_PER_TOKEN = re.compile("(?i:expert|router|gating|moe|batchnorm)|(Conv|Pad)[123]d|RNN|LSTM|GRU")
 
 
 def outermost_models(module: nn.Module) -> Iterator[Any]:
@@ -125,7 +126,8 @@ def mlps(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
         is_dense = _MLP.search(type(child).__name__) and not any(
             _NOT_PER_TOKEN.search(f"{name} {type(part).__name__}") for name, part in child.named_modules())
-        if is_dense or forward_parameters(child) == ["hidden_states", "top_k_index", "top_k_weights"]:
+        # Fused experts take each token, the experts that it chose, and their weights.
+        if is_dense or (type(child).__name__.endswith("Experts") and len(forward_parameters(child)) == 3):
             yield child
         else:
             yield from mlps(child)
@@ -156,7 +158,7 @@ def adds_virtual_tokens(root: nn.Module) -> bool:
 
 def rope_depends_on_length(config: Any) -> bool:
     parameters = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
-    return bool(re.search("dynamic|longrope|long_mscale", str(parameters)))
+    return bool(LENGTH_DEPENDENT_ROPE.search(str(parameters)))
 
 
 def is_rotary_embedding(module: nn.Module) -> bool:

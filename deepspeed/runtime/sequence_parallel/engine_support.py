@@ -94,16 +94,22 @@ class EngineSupport:
                 level=logging.WARNING)
 
     def _attach_block(self, engine: Any, block: Any) -> None:
-        from .model import Settings
-        from .registration import attach_to
+        from .model import SequenceParallelModel, Settings
+        from .registration import attach_to, language_models
 
         if engine.sequence_parallel_size != block.size:
             raise DeepSpeedConfigError(f"{KEY}.size is {block.size}, but the engine's groups have "
                                        f"{engine.sequence_parallel_size} ranks. Build it with deepspeed.initialize.")
         group = engine.seq_parallel_group if block.size > 1 else None
+        earlier = filter(None, map(SequenceParallelModel.of, language_models(engine.module)))
+        registered = any(not model.settings.loader_only for model in earlier)
         self._attached = attach_to(
             engine.module,
-            Settings(group, loader_only=True, allow_token_mixing=block.allow_token_mixing, memory=block.memory))
+            Settings(group,
+                     loader_only=True,
+                     was_registered=registered,
+                     allow_token_mixing=block.allow_token_mixing,
+                     memory=block.memory))
         if not self._attached:
             raise DeepSpeedConfigError(
                 f"{KEY} needs a transformers language model, and {type(engine.module).__name__} holds none. With an "

@@ -55,6 +55,14 @@ class Recipe:
         return replace(self, call=call, sample=step(self.sample))
 
 
+def _warn(cause: str) -> None:
+    log_dist_once(
+        f"The model's logits are held whole, not in tiles, since {cause}. If that is meant, set "
+        '"tiled_loss": false in the sequence_parallel block.',
+        ranks=[0],
+        level=logging.WARNING)
+
+
 class _Values:
     """The memory behind lazy logits, shared with their detached twins."""
 
@@ -67,11 +75,7 @@ class _Values:
     def get(self) -> torch.Tensor:
         if self.tensor is None:
             if self.in_forward:
-                log_dist_once(
-                    "The model's logits are held whole, not in tiles, since its forward, a hook or a loss_function of "
-                    'its own reads them. If that is meant, set "tiled_loss": false in the sequence_parallel block.',
-                    ranks=[0],
-                    level=logging.WARNING)
+                _warn("its forward, a hook or a loss_function of its own reads them")
             with torch.inference_mode(self._tensors[0].is_inference()), self._call.replaying():
                 self.tensor = self._call.values(self._tensors)
             self._tensors = []
@@ -120,7 +124,8 @@ class LazyLogits(torch.Tensor):
                 return func(first._memory.get().detach().requires_grad_(first.requires_grad), *args[1:], **kwargs)
             if _keeps_tokens_apart(func, name, args[1:], kwargs) and torch.is_grad_enabled() >= getattr(
                     first, "requires_grad", False) and (recipe := recipe_of(first)):
-                return cls.of(recipe.then(lambda tile, rest=args[1:]: func(tile, *rest, **kwargs)), first._made)
+                derived = recipe.then(lambda tile, rest=args[1:]: func(tile, *rest, **kwargs))
+                return first if derived.sample is recipe.sample else cls.of(derived, first._made)
             return func(*args, **kwargs)
 
     @classmethod
@@ -135,9 +140,6 @@ class LazyLogits(torch.Tensor):
 
 
 def _keeps_tokens_apart(func: Callable, name: str, rest: tuple, kwargs: dict) -> bool:
-    if name == "getitem":
-        # Some heads have more rows than their vocabulary.
-        return isinstance(rest[0], tuple) and [type(index) for index in rest[0]] == [type(...), slice]
     return name in _POINTWISE and func.__name__ != f"{name}_" and all(
         isinstance(value, (int, float, torch.dtype, type(None))) for value in tree_leaves((rest, kwargs)))
 
@@ -175,13 +177,18 @@ def _forward(head: nn.Module, tile_tokens: int | None, made: weakref.WeakSet, fo
     size = tile_tokens or (128 if args[0].device.type == "cpu" else 2048)
     call = TiledCall(head, forward, args[0], dim=1, size=size)
     weights: list[torch.Tensor] = []
+    sample = None
 
     def borrow(hidden_BSD: torch.Tensor) -> torch.Tensor:
+        nonlocal sample
+        if (sample := call.sample([hidden_BSD, *call.params])) is None:
+            _warn("its head uses a trained tensor that is not its own parameter")
+            return forward(hidden_BSD)
         hidden_BSD, *weights[:] = _Borrow.apply(hidden_BSD, *call.params)
         return hidden_BSD
 
-    hidden_BSD = as_one.call_as_one(head.modules(), borrow, args)
-    return LazyLogits.of(Recipe(call, hidden_BSD, weights, call.values([hidden_BSD[:1, :1], *weights])), made)
+    output = as_one.call_as_one(head.modules(), borrow, args)
+    return output if sample is None else LazyLogits.of(Recipe(call, output, weights, sample), made)
 
 
 class _Borrow(torch.autograd.Function):

@@ -40,9 +40,11 @@ class Settings:
     Args:
         group: None for a sequence-parallel size of 1, which only weights the loss.
         loader_only: only a loader's batches are slices. Otherwise any input is one.
+        was_registered: so is any input with shift_labels, as Trainer gives them.
     """
     group: Any
     loader_only: bool = False
+    was_registered: bool = False
     disable_in_eval: bool = False
     allow_token_mixing: bool = False
     memory: Memory = Memory()
@@ -174,6 +176,8 @@ class SequenceParallelModel:
             return True
         if not self.settings.loader_only:
             return part.training or not self.settings.disable_in_eval
+        if self.settings.was_registered and inputs.get("shift_labels") is not None:
+            return True
         if inputs.get("shift_labels") is not None or (part.training and torch.is_grad_enabled()):
             raise ValueError(_BYPASS)
         return False

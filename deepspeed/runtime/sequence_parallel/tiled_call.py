@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from deepspeed.runtime.zero import as_one
@@ -50,6 +51,9 @@ class TiledCall:
         self.autocast_dtype = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(
             self._device) else None
         self._random = _random_state(like)
+        # A later run must not see a switch that has moved since, such as peft's for its adapters.
+        self._switches = [(vars(owner), key, copy.copy(value)) for owner in self._modules
+                          for key, value in vars(owner).items() if _is_switch(key, value)]
 
     def of(self, function: Callable[..., torch.Tensor], like: torch.Tensor) -> "TiledCall":
         """Another function of the same weights, whose random numbers start from the present state."""
@@ -65,6 +69,16 @@ class TiledCall:
             torch.set_rng_state(host)
             set_device_states(devices, states, device_type=self._device)
             yield
+
+    def sample(self, tensors: Tensors) -> torch.Tensor | None:
+        """The output for one token. None if it depends on another tensor with a gradient, which tiles would lose."""
+        inputs, weights = self._split([tensor.detach() for tensor in tensors])
+        first = (slice(1), ) * (self._dim + 1)
+        # Apart from a checkpoint's own saved tensors.
+        with self.replaying(), self._using(weights), saved_tensors_hooks(lambda saved: saved.detach(),
+                                                                         lambda saved: saved):
+            output = self.function(*(tensor[first].contiguous() for tensor in inputs))
+        return None if output.requires_grad else output
 
     @torch.no_grad()
     def values(self, tensors: Tensors) -> torch.Tensor:
@@ -130,11 +144,21 @@ class TiledCall:
             # Its cache would keep a copy of the weights until the engine's forward ends.
             stack.enter_context(
                 torch.autocast(self._device, self.autocast_dtype, self.autocast_dtype is not None, False))
+            for attributes, key, value in self._switches:
+                if attributes.get(key, value) != value:
+                    stack.callback(attributes.__setitem__, key, attributes[key])
+                    attributes[key] = value
             for (param, places), weight in zip(self._places.items(), weights, strict=True):
                 for parameters, name in places:
                     parameters[name] = weight
                     stack.callback(parameters.__setitem__, name, param)
             yield
+
+
+def _is_switch(key: str, value: Any) -> bool:
+    items = value.values() if type(value) is dict else value if type(value) is list else [value]
+    is_zeros = key.startswith(("ds_", "applied_pre_backward"))
+    return not is_zeros and all(isinstance(item, (bool, int, float, str)) for item in items)
 
 
 def _random_state(like: torch.Tensor) -> tuple:

@@ -16,6 +16,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .loss import IGNORE_INDEX
 
+_LABEL_TYPES = (torch.int16, torch.int32, torch.int64)
+
 
 class TiledMLP:
     """An MLP whose activations exist for one tile at a time. Backward runs each tile again."""
@@ -40,8 +42,8 @@ class TiledFusedLogitsLoss:
 
         Args:
             compute_params: not needed.
-            output_reduction: ``"sum"`` adds the tiles' losses. ``"mean"`` takes each for the mean over its tokens
-                whose `y` is not -100 and whose `mask` is not 0, and gives the mean over all of those, or 0.
+            output_reduction: ``"sum"`` adds the tiles' losses. ``"mean"`` gives the mean of the whole input, whether
+                `fn` divides by all tokens, or by those whose `y` is not -100 and whose `mask` is not 0.
         """
         if output_reduction not in ("mean", "sum"):
             raise ValueError(f'output_reduction is {output_reduction!r}. It must be "mean" or "sum".')
@@ -51,14 +53,23 @@ class TiledFusedLogitsLoss:
                 raise ValueError(f"{name} has shape {tuple(tensor.shape)}, and x {tuple(x.shape)}. x and y must begin "
                                  "with the same rows and tokens, and a mask must have only those.")
         flat = [tensor.flatten(0, 1) for tensor in (x, y, mask) if tensor is not None]
+        labelled = _labelled(flat[1], 1)
+        if mask is not None:
+            labelled = labelled * flat[2]
+
+        def on_tokens(index: torch.Tensor) -> torch.Tensor:
+            hidden, labels, *masks = (tensor[index] for tensor in flat)
+            for tile in masks:
+                tile[1:] = 0
+            return fn(self, hidden, labels, *masks)
+
+        counts = _counts(on_tokens, labelled) if output_reduction == "mean" else labelled
         losses, weights = [], []
-        for (hidden, labels, *masks), is_spare in _tiles(flat, len(flat[0]), shards, dim=0):
-            weight = _labelled(labels).reshape(len(labels), labels.shape[1:].numel()).sum(1).float()
-            weight = (weight * masks[0] if masks else weight).sum()
-            if output_reduction == "mean":
-                labels, masks = _relabelled(labels, weight), [tile.masked_fill(weight == 0, 1) for tile in masks]
-            losses.append(_run(fn, self, hidden, labels, *masks))
-            weights.append((weight if output_reduction == "mean" else torch.ones_like(weight)) * (not is_spare))
+        for (count, hidden, labels, *masks), is_spare in _tiles([counts, *flat], len(counts), shards, dim=0):
+            weight = count.sum() if output_reduction == "mean" else count.new_ones(())
+            masks = [tile.masked_fill(weight == 0, 1) for tile in masks]
+            losses.append(_run(fn, self, hidden, _relabelled(labels, weight), *masks))
+            weights.append(weight * (not is_spare))
         return _combined(losses, weights, output_reduction).sum()
 
 
@@ -79,7 +90,7 @@ def sequence_tiled_compute(fn: Callable,
         compute_params: not needed.
         output_unshard_dimension: where to join the outputs. 0 stacks them, for a function that returns a loss.
         output_reduction: None, ``"sum"`` or ``"mean"`` of the joined outputs. In a mean of stacked losses, a tile
-            counts by its tokens that have no -100 in any integer input.
+            counts by its tokens, without those that have a -100 in an integer input if `fn` leaves them out.
     """
     if output_reduction not in (None, "mean", "sum"):
         raise ValueError(f'output_reduction is {output_reduction!r}. It must be None, "mean" or "sum".')
@@ -87,25 +98,32 @@ def sequence_tiled_compute(fn: Callable,
     def on_tile(*tile: torch.Tensor) -> torch.Tensor:
         return fn(**dict(zip(kwargs_to_shard, tile, strict=True)), **kwargs_to_pass)
 
-    tiles = _tiles(kwargs_to_shard.values(), seqlen, shards, dim=1)
+    tensors = list(kwargs_to_shard.values())
     if output_unshard_dimension != 0:
+        tiles = _tiles(tensors, seqlen, shards, dim=1)
         joined = torch.cat([
             _run(on_tile, *tile).narrow(output_unshard_dimension, 0, 0) if is_spare else _run(on_tile, *tile)
             for tile, is_spare in tiles
         ],
                            dim=output_unshard_dimension)
         return joined if output_reduction is None else getattr(joined, output_reduction)()
+    rows, length = tensors[0].shape[:2]
+    counts = tensors[0].new_ones((rows, length), dtype=torch.float32)
+    if output_reduction == "mean" and (labels := [
+            tensor for tensor in tensors if tensor.dtype in _LABEL_TYPES and tensor.shape[:2] == (rows, length)
+    ]):
+
+        def on_tokens(index: torch.Tensor) -> torch.Tensor:
+            return on_tile(*(tensor[index // length % len(tensor),
+                                    index % length].expand(len(tensor), -1, *tensor.shape[2:]).contiguous()
+                             for tensor in tensors))
+
+        labelled = functools.reduce(torch.minimum, (_labelled(tensor, 2) for tensor in labels))
+        counts = _counts(on_tokens, labelled.flatten()).view(rows, length)
     losses, weights = [], []
-    for tile, is_spare in tiles:
-        weight = tile[0].new_ones((), dtype=torch.float32)
-        if output_reduction == "mean":
-            labelled = [
-                _labelled(tensor).reshape(*tensor.shape[:2], tensor.shape[2:].numel()).all(2) for tensor in tile
-                if not tensor.is_floating_point()
-            ]
-            weight = functools.reduce(torch.mul, labelled, weight.expand(tile[0].shape[:2])).sum()
-            tile = [_relabelled(tensor, weight) for tensor in tile]
-        losses.append(_run(on_tile, *tile))
+    for (count, *tile), is_spare in _tiles([counts, *tensors], seqlen, shards, dim=1):
+        weight = count.sum() if output_reduction == "mean" else count.new_ones(())
+        losses.append(_run(on_tile, *(_relabelled(tensor, weight) for tensor in tile)))
         weights.append(weight * (not is_spare))
     parts = _combined(losses, weights, output_reduction)
     return parts if output_reduction is None else parts.sum()
@@ -125,7 +143,7 @@ class SequenceTiledCompute:
 
 
 def _tiles(tensors: Iterable[torch.Tensor], length: int, shards: int, *, dim: int) -> Iterator[tuple[list, bool]]:
-    """Each tile, and whether it is a spare one. That repeats a token, since `fn` may not take an empty tile."""
+    """Each tile, and whether it is a spare one. That repeats two tokens, since `fn` may not take an empty tile."""
     if shards < 1:
         raise ValueError(f"shards is {shards}. It must be at least 1.")
     size = -(-length // shards) or 1
@@ -134,7 +152,7 @@ def _tiles(tensors: Iterable[torch.Tensor], length: int, shards: int, *, dim: in
         if index < len(columns[0]):
             yield [column[index] for column in columns], False
         else:
-            yield [column[0].narrow(dim, 0, min(length, 1)) for column in columns], True
+            yield [column[0].narrow(dim, 0, min(length, size, 2)) for column in columns], True
 
 
 def _run(function: Callable, *args: Any) -> torch.Tensor:
@@ -148,14 +166,26 @@ def _run(function: Callable, *args: Any) -> torch.Tensor:
     return checkpoint(dense, *args, use_reentrant=False, determinism_check="none")
 
 
-def _labelled(labels: torch.Tensor) -> torch.Tensor:
-    return labels != IGNORE_INDEX if labels.dtype in (torch.int16, torch.int32,
-                                                      torch.int64) else torch.ones_like(labels, dtype=torch.bool)
+def _labelled(labels: torch.Tensor, dims: int) -> torch.Tensor:
+    """The share of each token's targets that count. The first `dims` dimensions are the tokens."""
+    counted = labels != IGNORE_INDEX if labels.dtype in _LABEL_TYPES else torch.ones_like(labels, dtype=torch.bool)
+    return counted[..., None].flatten(dims).float().mean(-1)
+
+
+@torch.no_grad()
+def _counts(on_tokens: Callable[[torch.Tensor], torch.Tensor], labelled: torch.Tensor) -> torch.Tensor:
+    """What each token adds to the divisor of a mean.
+
+    Only the function knows if it divides by unlabelled tokens too. It does if adding some dilutes its result.
+    """
+    with_label, without = labelled.argmax()[None], labelled.argmin()[None]
+    few, many = (on_tokens(torch.cat((with_label, without.expand(count)))).float().abs().sum() for count in (1, 7))
+    return torch.where(many < few / 2, 1.0, labelled.float())
 
 
 def _relabelled(labels: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """A mean over no labels is NaN, and its gradient may be too, which no weight of 0 could remove."""
-    return labels if labels.is_floating_point() else labels.masked_fill((weight == 0) & ~_labelled(labels), 0)
+    return labels.masked_fill((weight == 0) & (labels == IGNORE_INDEX), 0) if labels.dtype in _LABEL_TYPES else labels
 
 
 def _combined(losses: list[torch.Tensor], weights: list[torch.Tensor], reduction: str | None) -> torch.Tensor:

@@ -4,6 +4,7 @@
 """Runs a model's MLPs in tiles, so that their wide activations never exist for a whole slice."""
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import nn
 from deepspeed.runtime.config_input import DeepSpeedConfigError
 from deepspeed.runtime.hf_internals import models
 from deepspeed.runtime.zero import as_one
+from deepspeed.utils import log_dist_once
 
 from .patches import patch_method
 from .tiled_call import TiledCall, recomputed
@@ -34,6 +36,7 @@ def _forward(mlp: nn.Module, tile_tokens: int | None, forward: Callable, /, *arg
     if not all(
             torch.is_tensor(value) and value.ndim > 1 and value.shape[:-1] == values[0].shape[:-1]
             for value in values):
+        _warn(mlp, "it takes arguments that are not one vector for each token")
         return forward(*args, **kwargs)
     positional, names, hidden = len(args), list(kwargs), values[0]
 
@@ -51,6 +54,16 @@ def _forward(mlp: nn.Module, tile_tokens: int | None, forward: Callable, /, *arg
                      hidden,
                      dim=hidden.ndim - 2,
                      size=max(1, tokens // (hidden.shape[:-2].numel() or 1)))
-    # Even a single tile goes this way: ranks with other lengths must get their gradients in the same order.
-    return as_one.call_as_one(
-        list(mlp.modules())[1:], lambda *inputs: recomputed(call, [*inputs, *call.params]), values)
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() and call.sample([*inputs, *call.params]) is None:
+            _warn(mlp, "it uses a trained tensor that is not its own parameter, as with LoRA on fused experts")
+            return on_tile(*inputs)
+        # Even a single tile goes this way: ranks with other lengths must get their gradients in the same order.
+        return recomputed(call, [*inputs, *call.params])
+
+    return as_one.call_as_one(list(mlp.modules())[1:], run, values)
+
+
+def _warn(mlp: nn.Module, cause: str) -> None:
+    log_dist_once(f"{type(mlp).__name__} does not run in tiles, since {cause}.", ranks=[0], level=logging.WARNING)

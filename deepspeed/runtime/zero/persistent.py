@@ -5,6 +5,7 @@
 
 from typing import Any
 
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 from deepspeed.runtime.zero import shards
 
@@ -21,4 +22,7 @@ def gather(params: list[Any]) -> None:
     ]
     if small:
         small[0].all_gather_coalesced(small).wait()
+        # The next forward gathers on a stream that does not wait for the optimizer's writes.
+        if not get_accelerator().resolves_data_dependency():
+            get_accelerator().synchronize()
     params[0].all_gather(params)

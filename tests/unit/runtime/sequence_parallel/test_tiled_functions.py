@@ -121,6 +121,28 @@ def test_the_class_takes_keys_and_values_apart():
     assert got.tolist() == [2, 10, 8, 0]
 
 
+@pytest.mark.parametrize("shards", [2, 3, 6])
+@pytest.mark.parametrize("way", ["mask", "weights", "labels", "generic"])
+def test_a_function_that_divides_by_all_tokens(way, shards):
+
+    def loss(net, x, y, mask=1):
+        return (nn.functional.cross_entropy(net.head(x).flatten(0, -2), y.flatten(), reduction="none") * mask).mean()
+
+    net, x, y = Net(), torch.randn(1, 8, 6), torch.randint(WORDS, (1, 8))
+    mask = {"mask": torch.arange(8)[None] > 4, "weights": torch.linspace(0.5, 3, 8)[None]}.get(way)
+    y = y.masked_fill(torch.arange(8) < 5, -100) if mask is None else y
+    if way == "generic":
+        got = sequence_tiled_compute(loss, 8, shards, dict(x=x, y=y), dict(net=net), "x", None, 0)
+    else:
+        got = TiledFusedLogitsLoss.apply(loss, net, x, y, mask, shards, None, "mean")
+    torch.testing.assert_close(got, loss(net, x, y, 1 if mask is None else mask))
+
+
+def test_a_spare_tile_survives_squeeze():
+    y = torch.arange(16)[None]
+    assert sequence_tiled_compute(lambda y: sum(y.squeeze()), 16, 5, dict(y=y), {}, "y", None, 0, "sum") == 120
+
+
 def test_a_head_on_a_frozen_body():
     net, (x, y) = Net(tied=False), (torch.randn(1, 8, 6), torch.randint(WORDS, (1, 8)))
     losses = TiledFusedLogitsLoss.apply(mean_loss, net, x, y, None, 3, [net.head.weight], "mean"), mean_loss(net, x, y)
@@ -148,7 +170,7 @@ def test_refused(change, message):
     arguments = dict(fn=mean_loss,
                      self=Net(),
                      x=torch.zeros(1, 4, 6),
-                     y=torch.zeros(1, 4),
+                     y=torch.zeros(1, 4, dtype=torch.long),
                      mask=None,
                      shards=2,
                      compute_params=None,

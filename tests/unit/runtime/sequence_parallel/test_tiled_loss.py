@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 import deepspeed
 from deepspeed import comm as dist
@@ -175,6 +176,12 @@ class TestLogitsOnRequest(DistributedTest):
         batches, engine = [random_batch(0)], scripts.block_engine(MODELS[model](), stage, keys=TILES)
         assert_same_step(engine_step(engine, batches, loss_of), plain_step(MODELS[model](), batches, plain_loss))
 
+    def test_they_are_those_of_the_adapter_that_was_on(self):
+        batch, engine = random_batch(0), scripts.block_engine(MODELS["LoRA on the head"](), keys=TILES)
+        with torch.no_grad(), engine.module.disable_adapter():
+            logits = engine(**my_batch(engine, batch)).logits
+        torch.testing.assert_close(logits, scripts.my_slice(tiny_model().to(device())(**batch).logits))
+
     def test_they_act_as_any_tensor(self):
 
         def halved_in_place(logits):
@@ -195,7 +202,7 @@ class TestLogitsOnRequest(DistributedTest):
 
 class TestModelsThatReadTheirLogits(DistributedTest):
 
-    @pytest.mark.parametrize("reader", ["loss_function", "hook", "hook in place", "gradient hook"])
+    @pytest.mark.parametrize("reader", ["loss_function", "hook", "hook in place", "gradient hook", "edited view"])
     def test_they_get_them_with_a_warning(self, reader):
 
         def smoothed(logits, labels, shift_labels=None, **_):
@@ -205,6 +212,7 @@ class TestModelsThatReadTheirLogits(DistributedTest):
         hooks = {
             "hook": lambda _, __, logits: logits.flip(-1),
             "hook in place": lambda _, __, logits: logits.mul_(2),
+            "edited view": lambda _, __, logits: logits.float()[..., 50:].mul_(0.1).ndim and logits,
             "gradient hook": lambda _, __, logits: logits.register_hook(lambda grad: 2 * grad) and None
         }
 
@@ -221,6 +229,16 @@ class TestModelsThatReadTheirLogits(DistributedTest):
             got = engine_step(engine, batches, scripts.through_the_block)
         assert_same_step(got, plain_step(make(), batches, model_loss))
         assert sum("held whole" in text for text in warnings) == (dist.get_rank() == 0)
+
+    def test_a_head_whose_weight_is_computed(self):
+
+        def make():
+            model = tiny_model()
+            prune.l1_unstructured(model.lm_head, "weight", 0.3)
+            return model
+
+        batches, engine = [random_batch(0)], scripts.block_engine(make(), 2, keys=TILES)
+        assert_same_step(engine_step(engine, batches, scripts.through_the_block), plain_step(make(), batches))
 
 
 class TestKept(DistributedTest):

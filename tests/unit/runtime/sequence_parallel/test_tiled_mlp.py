@@ -77,7 +77,18 @@ class TestTiledMLP(DistributedTest):
         model, tokens = checkpointed(tiny_model(), False), []
         model.model.layers[0].mlp.up_proj.register_forward_hook(lambda _, args, __: tokens.append(args[0].shape[1]))
         engine_step(scripts.block_engine(model, keys=TILES), [random_batch(0)], scripts.through_the_block)
-        assert tokens == [6, 6] * 2
+        # One token shows first what the MLP depends on.
+        assert [count for count in tokens if count > 1] == [6, 6] * 2
+
+    def test_lora_on_fused_experts(self):
+
+        def make():
+            return scripts.with_lora(MODELS["experts"](),
+                                     target_modules=["q_proj"],
+                                     target_parameters=["experts.down_proj"])
+
+        batches, engine = [random_batch(0)], scripts.block_engine(make(), 2, keys=TILES)
+        assert_same_step(engine_step(engine, batches, scripts.through_the_block), plain_step(make(), batches))
 
     def test_generate_and_destroy(self):
         ids, model = random_batch(0, length=9)["input_ids"], tiny_model()

@@ -18,7 +18,7 @@ from deepspeed import sequence_parallel_loss, zero
 from unit.common import DistributedTest
 from unit.oracle import (Step, assert_same_update, device, engine_config, plain_step, random_batch, saved, tiny_model,
                          token_mean, whole_weights)
-from unit.util import let_accelerate_see_the_ranks
+from unit.util import TensorsMade, let_accelerate_see_the_ranks
 
 LR = 0.1
 
@@ -49,7 +49,7 @@ def with_lora(model):
     return model
 
 
-def make_trainer(folder, dataset, lora=False, **options):
+def make_trainer(folder, dataset, lora=False, extra=None, **options):
     let_accelerate_see_the_ranks()
     model_folder = folder / "model"
     if not is_deepspeed_zero3_enabled():
@@ -79,6 +79,7 @@ def make_trainer(folder, dataset, lora=False, **options):
                                                               gradient_accumulation_steps="auto",
                                                               gradient_clipping="auto",
                                                               zero_allow_untested_optimizer=True,
+                                                              **(extra or {}),
                                                               zero_optimization=dict(
                                                                   stage=3,
                                                                   reduce_bucket_size=5000,
@@ -127,6 +128,21 @@ class TestTrainer(DistributedTest):
         assert_same_update(moved(before, trainer.model), want)
         losses = [plain(**on_device(collate(rows))).loss.item() for rows in pairs(dataset)]
         assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 4, rel=1e-4)
+
+    def test_the_blocks_memory_keys(self, tmp_path):
+        plain, block = tiny_model(), dict(size=2, tiled_loss=3, tiled_mlp=4, offload_checkpoints=True)
+        want = plain_run(plain, [pairs(samples(4))])
+        trainer = make_trainer(tmp_path,
+                               samples(4),
+                               extra=dict(sequence_parallel=block),
+                               gradient_accumulation_steps=2)
+        before = whole_weights(trainer.model)
+        with TensorsMade() as seen:
+            trainer.train()
+        assert_same_update(moved(before, trainer.model), want)
+        assert seen.most_logits() == 3
+        losses = [plain(**on_device(collate(rows))).loss.item() for rows in pairs(samples(4))]
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
     def test_a_loss_of_the_scripts_own(self, tmp_path):
 
