@@ -27,7 +27,7 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert {'accelerate; extra == "hf"', 'flash-attn; extra == "gpu"', "torch>=2.0.0"} <= requirements
     assert {
         "deepspeed/ops/csrc/adam/cpu_adam.cpp", "deepspeed/ops/op_builder/cpu/comm.py",
-        "deepspeed-0.20.3+longseq.1.data/scripts/ds_report"
+        "deepspeed-0.20.3+longseq.1.data/scripts/ds_report", "deepspeed-0.20.3+longseq.1.data/scripts/ds_verify"
     } <= names
     assert not [name for name in names if name.endswith(".hunks") or not name.startswith("deepspeed")]
 

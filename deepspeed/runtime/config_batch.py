@@ -38,7 +38,7 @@ def count_replicas(config: dict, mpu: Any = None, mesh_device: Any = None) -> Re
     stated = {
         "the mpu": _ask(mpu, "get_sequence_parallel_world_size"),
         "the device mesh": mesh_device and dist.get_world_size(mesh_device.get_group(mesh_dim="sequence_parallel")),
-        "sequence_parallel_size in the config": _positive_integer(config, "sequence_parallel_size"),
+        "sequence_parallel_size in the config": positive_integer(config, "sequence_parallel_size"),
         "sequence_parallel.size in the config": block.size if (block := read_block(config)) else None,
     }
     sp_sizes = {source: size for source, size in stated.items() if size}
@@ -55,7 +55,7 @@ def count_replicas(config: dict, mpu: Any = None, mesh_device: Any = None) -> Re
     if not sp_sizes:
         return Replicas(world.size, f"one for each of the {ranks}", False)
     count, origin = world.size // sp_size, f"{ranks} / sequence-parallel size {sp_size} from {source}"
-    if (dp_size := _positive_integer(config, "data_parallel_size")) not in (None, count):
+    if (dp_size := positive_integer(config, "data_parallel_size")) not in (None, count):
         raise BatchSizeError(f"data_parallel_size is {dp_size} in the config, but {origin} is {count}. "
                              f"Set it to {count}.")
     return Replicas(count, origin, True)
@@ -68,7 +68,7 @@ def settle_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) -
         provisional: the job is still being set up. Sizes may be missing, and an mpu that is yet to come may split
             the world, so only sizes that no split would fit are refused.
     """
-    sizes = {key: size for key in BATCH_KEYS if (size := _positive_integer(config, key))}
+    sizes = {key: size for key in BATCH_KEYS if (size := positive_integer(config, key))}
     if provisional and TRAIN_BATCH_SIZE not in sizes:
         sizes.setdefault(TRAIN_MICRO_BATCH_SIZE_PER_GPU, 1)
     config.update(sizes)
@@ -97,7 +97,7 @@ def _mismatch(total: int, factors: dict[str, int], replicas: Replicas) -> str:
             f"Set {' or '.join(fixes)}, or leave {TRAIN_BATCH_SIZE} out.")
 
 
-def _positive_integer(config: dict, key: str) -> int | None:
+def positive_integer(config: dict, key: str) -> int | None:
     value: Any = config.get(key)
     if value is None:
         return None

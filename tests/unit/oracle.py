@@ -1,21 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The oracle: one process of plain PyTorch on the whole sequence, and the comparison of an engine with it.
+"""Tiny models and batches for deepspeed.verify.oracle, and assertions on top of it.
 
-Steps use SGD because Adam hides a wrong gradient scale, and models use a wide init because a narrow one hides wrong
-attention.
+The models use a wide init because a narrow one hides wrong attention.
 """
-
-from dataclasses import dataclass
 
 import torch
 import transformers
 
 import deepspeed
 from deepspeed.accelerator import get_accelerator
+from deepspeed.verify import oracle
+from deepspeed.verify.oracle import TOLERANCE, Step, engine_step, model_loss, token_mean, whole_weights  # noqa: F401
 
-TOLERANCE = 1e-4
 VOCABULARY = 96
 
 
@@ -94,65 +92,16 @@ def sgd_engine(model, config, lr=1.0, **arguments):
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config, **arguments)[0]
 
 
-def whole_weights(model):
-    """A float32 copy of every parameter, sharded or not."""
-    weights = {}
-    for name, param in model.named_parameters():
-        with deepspeed.zero.GatheredParameters(param):
-            weights[name] = param.detach().to("cpu", torch.float32, copy=True)
-    return weights
-
-
-@dataclass
-class Step:
-    """What one optimizer step did: each micro-batch's loss, and how far each parameter moved."""
-    losses: list
-    update: dict
-    grad_norm: float | None
-
-
-def model_loss(model, batch):
-    return model(**batch).loss
-
-
-def token_mean(model, batches):
-    """The loss in which every labelled token of `batches` weighs the same."""
-    counts = [(batch["labels"][:, 1:] != -100).sum() for batch in batches]
-    return sum(model(**batch).loss * count
-               for batch, count in zip(batches, counts, strict=True) if count) / sum(counts)
-
-
-def plain_step(model, batches, loss_of=model_loss, *, clip=0.0, lr=1.0):
-    """One SGD step on the mean of the batches' losses. Call it before any sequence-parallel set-up."""
-    model.to(device())
-    before = whole_weights(model)
-    losses = [loss_of(model, batch) for batch in batches]
-    (sum(losses) / len(losses)).backward()
-    grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip or float("inf"))
-    torch.optim.SGD(model.parameters(), lr=lr).step()
-    model.zero_grad()
-    return Step([loss.item() for loss in losses], _moved(before, model), grad_norm.item())
-
-
-def engine_step(engine, batches, loss_of=model_loss, backward=None):
-    """One optimizer step of `engine`, with a micro-step for each batch."""
-    before = whole_weights(engine.module)
-    losses = []
-    for batch in batches:
-        loss = loss_of(engine, batch)
-        (backward or engine.backward)(loss)
-        engine.step()
-        losses.append(loss.item())
-    grad_norm = engine.get_global_grad_norm()
-    return Step(losses, _moved(before, engine.module), None if grad_norm is None else float(grad_norm))
+def plain_step(model, *arguments, **options):
+    """Call it before any sequence-parallel set-up."""
+    return oracle.plain_step(model.to(device()), *arguments, **options)
 
 
 def assert_same_update(got, want, tolerance=TOLERANCE):
     assert got.update.keys() == want.update.keys()
-    for name, wanted in want.update.items():
-        error, size = (got.update[name] - wanted).norm(), wanted.norm()
-        assert error <= tolerance * size, (f"The update of {name} has relative error {error / size:.1e}, and is "
-                                           f"{got.update[name].norm() / size:.3f} times plain PyTorch's.")
+    for name, error in oracle.relative_errors(got.update, want.update).items():
+        assert error <= tolerance, (f"The update of {name} has relative error {error:.1e}, and is "
+                                    f"{got.update[name].norm() / want.update[name].norm():.3f} times plain PyTorch's.")
 
 
 def assert_same_step(got, want, tolerance=TOLERANCE):
@@ -177,7 +126,3 @@ def assert_loaded(model, reference):
                                dict(reference.to(device()).named_buffers()),
                                rtol=0,
                                atol=0)
-
-
-def _moved(before, model):
-    return {name: before[name] - after for name, after in whole_weights(model).items()}

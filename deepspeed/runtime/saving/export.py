@@ -33,8 +33,9 @@ def save_pretrained(engine: Any, folder: str | os.PathLike, args: tuple, options
     """What this cannot take goes to the model's own method, as in 0.20.3, if that would write whole weights."""
     model = getattr(engine.module, "_orig_mod", engine.module)
     merge_adapter, sharded = options.pop("merge_adapter", False), any(map(is_sharded, model.parameters()))
-    others = [*args, *(options.keys() - set(_KNOWN))
-              ] + ["safe_serialization"] * (not options.get("safe_serialization", True))
+    others = [*args, *(key for key in options if key not in _KNOWN)]
+    if not options.get("safe_serialization", True):
+        others.append("safe_serialization")
     needs_us = sharded or merge_adapter or (not others and saving.is_exportable(model))
     if hasattr(model, "save_pretrained") and ("state_dict" in options or not needs_us):
         return model.save_pretrained(folder, *args, **options)
@@ -44,8 +45,8 @@ def save_pretrained(engine: Any, folder: str | os.PathLike, args: tuple, options
     if max(engine.mp_world_size, engine.autotp_size()) > 1 or engine.pipeline_parallelism or engine.has_moe_layers:
         raise NotImplementedError("engine.save_pretrained does not join tensor-, pipeline- or expert-parallel models. "
                                   "Call save_checkpoint, and convert that with ds_to_universal.")
-    max_bytes, original_format = _bytes(options.get("max_shard_size",
-                                                    "5GB")), options.get("save_original_format", True)
+    max_bytes = _bytes(options.get("max_shard_size", "5GB"))
+    original_format = options.get("save_original_format", True)
     with _saving(engine, _WHAT, sharded), _staged(Path(folder)) as (stage, errors):
         if merge_adapter and not adapters.has_adapter(model):
             raise ValueError("merge_adapter=True needs a model with a peft adapter.")

@@ -54,7 +54,7 @@ class EngineGroups:
             self.mpu, EngineGroups._made_for_a_block = ensure_groups(block.size), mpu is None
         elif mpu is not None:
             EngineGroups._made_for_a_block = False
-        elif EngineGroups._made_for_a_block and groups.mpu is parallel_state_sp:
+        elif (EngineGroups._made_for_a_block or block is not None) and groups.mpu is parallel_state_sp:
             # An engine without an mpu takes the last one given, and would sum its gradients over that one's groups.
             self._hidden, groups.mpu = groups.mpu, None
 

@@ -1,0 +1,120 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Runs ds_verify on every causal language model in the installed transformers, and writes the table of results.
+
+    python benchmarks/architectures.py --write docs/architectures.md      # or name some model types
+"""
+
+import argparse
+import re
+import sys
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from deepspeed.verify.checks import verify
+from deepspeed.verify.ranks import Ranks
+from deepspeed.verify.report import EXACT, FAILED, MISMATCH, REFUSED, UNBUILT, Check
+from deepspeed.verify.settings import make_settings
+from deepspeed.verify.small_model import describe
+
+CONFIG = {"zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 2, "tiled_mlp": True}}
+# Default configs leave these off, and real checkpoints or scripts turn them on.
+SWITCHES = dict(is_decoder=True, output_router_logits=True)
+# Some leave these empty, and cannot be built without.
+BLANKS = dict(num_experts_per_tok=2, n_routed_experts=8, n_shared_experts=1)
+PAGE = """# Architectures
+
+`python benchmarks/architectures.py --write docs/architectures.md` writes this page. It runs [ds_verify](verify.md)
+on the default config of each of the {total} causal language models in transformers {version}: ZeRO-3 and an SP size
+of 2 on {backend}, with the tiled loss, and with tiled MLPs and the router loss where the model has them.
+
+| Exact | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
+|---|---|---|---|---|---|
+| {counts} | {largest:.0e} |
+
+[Models](models.md#what-is-refused) explains the refusals. A type that was not built small is not known to be right or
+wrong. Run `ds_verify` on a real checkpoint's config.
+
+| Result | Why | Model types |
+|---|---|---|
+{rows}
+"""
+
+
+def default_config(model_type: str) -> Any:
+    config = transformers.CONFIG_MAPPING[model_type]()
+    for part in (config, config.get_text_config()):
+        vars(part).update({key: value for key, value in SWITCHES.items() if key in vars(part)})
+        vars(part).update({key: value for key, value in BLANKS.items() if vars(part).get(key, 0) is None})
+        if vars(part).get("head_dim", 0) is None:
+            part.head_dim = part.hidden_size // part.num_attention_heads
+    return config
+
+
+def worst_check(model_type: str, ranks: Ranks) -> Check:
+    try:
+        config = default_config(model_type)
+    except Exception as error:
+        return Check("build", UNBUILT, reason=f"It has no default config. {describe(error)}")
+    report = verify(config, make_settings(CONFIG, 2, None), ranks)
+    if any("tiled_mlp" in (check.reason or "") for check in report.checks):
+        report = verify(config, make_settings({**CONFIG, "sequence_parallel": {"size": 2}}, 2, None), ranks)
+    worst = max((check for check in report.checks if check.result == report.result),
+                key=lambda check: check.error or 0)
+    if worst.result == EXACT and len(report.checks) < 6:
+        worst.reason = " ".join(note.partition(". ")[0] + "." for note in report.notes if note.startswith("No "))
+    return worst
+
+
+def cause(model_type: str, check: Check) -> str:
+    """Its first statement, without the names in which models differ."""
+    text = (check.reason or "").replace(f" a small {model_type} model", " a small model")
+    if check.result == REFUSED:
+        text = re.sub(r"^\S+( \(\w+\))? ", "It ", re.split(r"(?<=\w)\. |, in ", text)[0]) + "."
+    return text.replace("|", "/")[:160]
+
+
+def page(checks: dict[str, Check], backend: str) -> str:
+    counts = Counter(check.result for check in checks.values())
+    largest = max((check.error or 0 for check in checks.values() if check.result == EXACT), default=0)
+    groups = defaultdict(list)
+    for model_type, check in checks.items():
+        groups[check.result, cause(model_type, check)].append(model_type)
+    order = (MISMATCH, FAILED, EXACT, REFUSED, UNBUILT)
+    rows = sorted(groups.items(), key=lambda group: (order.index(group[0][0]), -len(group[1]), group[0][1]))
+    return PAGE.format(total=len(checks),
+                       version=transformers.__version__,
+                       backend=backend,
+                       largest=largest,
+                       counts=" | ".join(
+                           str(counts[result]) for result in (EXACT, REFUSED, UNBUILT, MISMATCH, FAILED)),
+                       rows="\n".join(f"| {result} | {why} | {', '.join(names)} |" for (result, why), names in rows))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("--write", type=Path, help="where to put the page")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    checks = {}
+    with Ranks(2) as ranks:
+        for model_type in options.model_types:
+            check = checks[model_type] = worst_check(model_type, ranks)
+            detail = check.reason or f"{check.name} {check.error:.0e} {check.worst_parameter}"
+            print(f"{model_type}: {check.result}: {detail}\n{check.traceback or ''}".rstrip(), flush=True)
+    if options.write:
+        options.write.write_text(page(checks, ranks.backend))
+    return any(check.result in (MISMATCH, FAILED) for check in checks.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Will this set-up train correctly? Trains a small model of the same kind under it, beside plain PyTorch."""
+
+import argparse
+import sys
+import warnings
+from contextlib import redirect_stdout
+from typing import Any
+
+from deepspeed.runtime.config_input import DeepSpeedConfigError, precision_is_auto, read_config
+
+from .footprint import footprint
+from .ranks import Ranks, backend_for
+from .report import EXIT_CODES, Report
+from .settings import Settings, make_settings
+
+
+def _count(text: str) -> int:
+    if not text.isdigit() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "ds_verify",
+        description=__doc__,
+        epilog="Exit codes: 0 exact, 1 mismatch, 2 bad arguments, 3 refused or failed, 4 not built small.")
+    add = parser.add_argument
+    add("model", help="a model's name or folder. Only its config is read.")
+    add("--config", required=True, help="the DeepSpeed config file")
+    add("--ranks", type=_count, help="how many to run. By default the SP size, and at least 2.")
+    add("--sp-size", type=_count, help="the SP size, if Trainer or your script sets it, or to override the config's")
+    add("--job-ranks", type=_count, help="the ranks of the real job, for its memory. By default --ranks.")
+    add("--attention", help="an attn_implementation that works in fp32. By default sdpa where the model has it.")
+    add("--checkpointing", action="store_true", help="turn on activation checkpointing")
+    add("--trust-remote-code", action="store_true", help="run the model's own code, as transformers does")
+    add("--seed", type=int, default=0, help="for the weights and the tokens")
+    add("--timeout", type=_count, default=300, help="seconds after which a step counts as hung")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    with redirect_stdout(sys.stderr), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            given = read_config(options.config)
+            count = make_settings(given, options.ranks, options.sp_size).ranks
+            settings = make_settings(given, count, options.sp_size, on_gpus=backend_for(count) != "gloo")
+            config = _model_config(options)
+        except (DeepSpeedConfigError, ValueError, OSError, ImportError) as error:
+            parser.exit(2, f"ds_verify: {error}\n")
+        report = _check(config, given, settings, options)
+    print(report.as_json() if options.json else report.as_text())
+    return EXIT_CODES[report.result]
+
+
+def _model_config(options: argparse.Namespace) -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError("It needs transformers: pip install transformers") from error
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=options.trust_remote_code)
+
+
+def _check(config: Any, given: dict, settings: Settings, options: argparse.Namespace) -> Report:
+    with Ranks(settings.ranks, options.timeout) as ranks:
+        # Here, so that the ranks start meanwhile.
+        from .checks import verify
+        from .small_model import Loader
+
+        report = verify(config,
+                        settings,
+                        ranks,
+                        seed=options.seed,
+                        trust_remote_code=options.trust_remote_code,
+                        attention=options.attention,
+                        checkpointing=options.checkpointing)
+    if report.small_model is not None:
+        is_16_bit = any((settings.own.get(key) or {}).get("enabled") for key in ("fp16", "bf16", "bfloat16"))
+        if precision_is_auto(given):
+            is_16_bit = True
+            report.notes.append('The memory takes "auto" precision for 16 bits.')
+        report.parameters = Loader.of(config, options.trust_remote_code).new(config, "meta").num_parameters()
+        report.job_ranks = options.job_ranks or settings.ranks
+        report.memory_per_rank = footprint(report.parameters, settings.own, report.job_ranks, is_16_bit=is_16_bit)
+    return report

@@ -1,0 +1,112 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The oracle: one process of plain PyTorch on the whole sequence, and how far an engine's step is from it.
+
+Steps use SGD, because Adam hides a wrong gradient scale.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+import deepspeed
+
+# In fp32. Right runs give about 1e-6.
+TOLERANCE = 1e-4
+
+Weights = dict[str, torch.Tensor]
+
+
+@dataclass
+class Step:
+    """What one optimizer step did: each micro-batch's loss, and how far each parameter moved."""
+    losses: list[float]
+    update: Weights
+    grad_norm: float | None
+
+
+def whole_weights(model: nn.Module) -> Weights:
+    """A float32 copy of every parameter, sharded or not."""
+    weights = {}
+    for name, param in model.named_parameters():
+        with deepspeed.zero.GatheredParameters(param):
+            weights[name] = param.detach().to("cpu", torch.float32, copy=True)
+    return weights
+
+
+def model_loss(model: Any, batch: dict) -> torch.Tensor:
+    return model(**batch).loss
+
+
+def labelled_tokens(batch: dict) -> int:
+    return int((batch["labels"][:, 1:] != -100).sum())
+
+
+def token_mean(model: Any, batches: list[dict]) -> Any:
+    """The loss in which every labelled token of `batches` weighs the same."""
+    counts = list(map(labelled_tokens, batches))
+    return sum(model(**batch).loss * count
+               for batch, count in zip(batches, counts, strict=True) if count) / sum(counts)
+
+
+def plain_step(model: nn.Module,
+               batches: list,
+               loss_of: Callable = model_loss,
+               *,
+               clip: float = 0.0,
+               lr: float = 1.0,
+               weights: list[int] | None = None) -> Step:
+    """One SGD step on the mean of the batches' losses, with `weights` if given."""
+    before, weights = whole_weights(model), weights or [1] * len(batches)
+    losses = [loss_of(model, batch) for batch in batches]
+    torch.autograd.backward(sum(loss * weight for loss, weight in zip(losses, weights, strict=True)) / sum(weights))
+    grad_norm = nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
+    torch.optim.SGD(model.parameters(), lr=lr).step()
+    model.zero_grad()
+    return Step([loss.item() for loss in losses], _moved(before, model), grad_norm.item())
+
+
+def engine_step(engine: Any,
+                batches: Iterable,
+                loss_of: Callable = model_loss,
+                backward: Callable | None = None) -> Step:
+    """One optimizer step of `engine`, with a micro-step for each batch."""
+    before = whole_weights(engine.module)
+    losses = []
+    for batch in batches:
+        loss = loss_of(engine, batch)
+        (backward or engine.backward)(loss)
+        engine.step()
+        losses.append(loss.item())
+    grad_norm = engine.get_global_grad_norm()
+    return Step(losses, _moved(before, engine.module), None if grad_norm is None else float(grad_norm))
+
+
+def relative_errors(got: Weights, want: Weights, *, floor: float = 0.0) -> dict[str, float]:
+    """For each name in either. It is infinite for a tensor that is missing, misshapen or NaN.
+
+    Args:
+        floor: a tensor counts as at least this share of the usual size. Some gradients, such as that of a key's bias,
+            are zero but for rounding.
+    """
+    usual = math.sqrt(
+        sum(float(tensor.double().square().sum())
+            for tensor in want.values()) / max(1, sum(map(torch.numel, want.values()))))
+
+    def error(name: str) -> float:
+        if name not in got or name not in want or got[name].shape != want[name].shape:
+            return math.inf
+        distance = float((got[name] - want[name]).norm())
+        size = max(float(want[name].norm()), floor * usual * math.sqrt(want[name].numel()))
+        return 0.0 if distance == 0 else distance / size if size > 0 and math.isfinite(distance) else math.inf
+
+    return {name: error(name) for name in {**want, **got}}
+
+
+def _moved(before: Weights, model: nn.Module) -> Weights:
+    return {name: before[name] - after for name, after in whole_weights(model).items()}

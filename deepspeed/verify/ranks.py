@@ -1,0 +1,149 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The processes that train: on GPUs with NCCL if each can have one, and otherwise on CPUs with gloo."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from tqdm import tqdm
+
+import deepspeed
+from deepspeed.accelerator import get_accelerator
+
+# How long the other ranks get to raise the same error.
+_GRACE_SECONDS = 10
+
+
+class Stop(NamedTuple):
+    """Why the ranks did not finish. It is a refusal if DeepSpeed itself raised the same error on all of them."""
+    is_refusal: bool
+    reason: str
+    trace: str = ""
+
+
+def backend_for(ranks: int) -> str:
+    accelerator = get_accelerator()
+    has_devices = accelerator.device_name() not in ("cpu", "mps") and accelerator.device_count() >= ranks
+    return accelerator.communication_backend_name() if has_devices else "gloo"
+
+
+class Ranks:
+    """They start at once, and again after a failure."""
+
+    def __init__(self, count: int, timeout: float = 300) -> None:
+        self.count, self.backend, self._timeout = count, backend_for(count), timeout
+        self._processes: list[Any] = []
+        self._start()
+
+    def __enter__(self) -> "Ranks":
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def run(self, function: Callable, *args: Any) -> Stop | None:
+        if not self._processes:
+            self._start()
+        for end in self._pipes:
+            end.send((function, args))
+        results: dict[int, Stop | None] = {}
+        deadline = time.monotonic() + self._timeout
+        while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
+            if not (ready := wait(waiting, max(0, deadline - time.monotonic()))):
+                break
+            for pipe in ready:
+                results[self._pipes.index(pipe)] = stop = self._receive(pipe)
+                deadline = deadline if stop is None else min(deadline, time.monotonic() + _GRACE_SECONDS)
+        stops = {rank: stop for rank, stop in sorted(results.items()) if stop is not None}
+        if len(results) == self.count and not stops:
+            return None
+        if len(stops) == self.count and len({stop[:2] for stop in stops.values()}) == 1 and stops[0].is_refusal:
+            return stops[0]
+        self.close()
+        for rank, stop in stops.items():
+            return Stop(False, f"Rank {rank}: {stop.reason}", stop.trace)
+        return Stop(False, f"The ranks did not finish in {self._timeout:g} s. On a slow machine, raise --timeout.")
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._processes = []
+        self._folder.cleanup()
+
+    def _start(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="ds_verify-")
+        self._pipes: list[Any] = []
+        context = multiprocessing.get_context("spawn")
+        for rank in range(self.count):
+            mine, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, Path(self._folder.name), self.backend), daemon=True)
+            # Importing deepspeed picks the accelerator, so a rank must be born with these.
+            environment = dict(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self.count), OMP_NUM_THREADS="1")
+            environment |= dict(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="") if self.backend == "gloo" else {}
+            with mock.patch.dict(os.environ, environment):
+                process.start()
+            theirs.close()
+            self._pipes.append(mine)
+            self._processes.append(process)
+
+    def _receive(self, pipe: Any) -> Stop | None:
+        try:
+            return pipe.recv()
+        except (EOFError, OSError):
+            log = Path(self._folder.name, f"{self._pipes.index(pipe)}.log")
+            return Stop(False, "Its process died.", log.read_text(errors="replace")[-4000:] if log.exists() else "")
+
+
+def _serve(pipe: Any, folder: Path, backend: str) -> None:
+    rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    with open(folder / f"{rank}.log", "wb") as log:
+        for stream in (sys.__stdout__, sys.__stderr__):
+            os.dup2(log.fileno(), stream.fileno())  # type: ignore[union-attr]
+    faulthandler.enable()
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    get_accelerator().set_device(rank)
+    torch.backends.cudnn.allow_tf32 = False
+    # Its own lock is a semaphore, which would be reported as leaked.
+    tqdm.set_lock(threading.RLock())
+    # Only inference uses that op, and it would take minutes to compile.
+    with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):
+        deepspeed.init_distributed(backend,
+                                   auto_mpi_discovery=False,
+                                   init_method=(folder / "store").as_uri(),
+                                   rank=rank,
+                                   world_size=count)
+    while True:
+        function, args = pipe.recv()
+        if not gc.get_freeze_count():
+            # Each engine collects garbage, which need not look at all that has been imported.
+            gc.freeze()
+        try:
+            function(*args)
+            pipe.send(None)
+        except Exception as error:
+            last = traceback.extract_tb(error.__traceback__)[-1]
+            is_ours = Path(last.filename).is_relative_to(Path(deepspeed.__file__).parent)
+            is_refusal = is_ours and (last.line or "").startswith(("raise", "assert"))
+            text = " ".join(str(error).split())
+            pipe.send(
+                Stop(is_refusal, text if is_refusal else f"{type(error).__name__}: {text}", traceback.format_exc()))
+
+
+def _end_with_parent() -> None:
+    multiprocessing.parent_process().join()  # type: ignore[union-attr]
+    os._exit(1)

@@ -1,0 +1,119 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Builds a small random model that has every kind of layer of a large one, from its config alone."""
+
+import copy
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+
+from deepspeed.runtime.hf_internals import models, small_configs
+
+_MOST_PARAMETERS = 60_000_000
+
+
+class CannotBuild(Exception):
+    """Plain PyTorch cannot train a small model of this kind, so there is nothing to compare with."""
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Makes models in the same way in every process."""
+    auto_class: str
+    trust_remote_code: bool = False
+
+    @classmethod
+    def of(cls, config: Any, trust_remote_code: bool) -> "Loader":
+        has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        if has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return cls("AutoModelForCausalLM", trust_remote_code)
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return cls("AutoModelForImageTextToText", trust_remote_code)
+        raise CannotBuild(f"transformers has no causal language model of the type {config.model_type!r}.")
+
+    def new(self, config: Any, device: str) -> Any:
+        with torch.device(device):
+            return getattr(transformers, self.auto_class).from_config(copy.deepcopy(config),
+                                                                      trust_remote_code=self.trust_remote_code)
+
+    def load(self, folder: Path, attention: str | None = None) -> Any:
+        model = getattr(transformers, self.auto_class).from_pretrained(folder,
+                                                                       trust_remote_code=self.trust_remote_code,
+                                                                       attn_implementation=attention)
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+        return model
+
+
+def write_small_model(config: Any, loader: Loader, folder: Path, seed: int, try_out: Callable[[Any], Any]) -> Any:
+    """Save the most faithful small model with which `try_out` works, and return it."""
+    errors = []
+    for values in small_configs.narrowed(config):
+        try:
+            torch.manual_seed(seed)
+            model = loader.new(_fewest_layers(type(config), values, loader), "cpu").float()
+            _randomize(model)
+            model.save_pretrained(folder)
+            try_out(model := loader.load(folder))
+            return model
+        except Exception as error:
+            errors.append(error)
+    raise CannotBuild(
+        f"Plain PyTorch fails on a small {config.model_type} model. {describe(errors[0])}") from errors[0]
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
+def _fewest_layers(config_class: type, values: dict, loader: Loader) -> Any:
+    wanted = _layer_kinds(loader.new(config_class(**copy.deepcopy(values)), "meta"))
+    depth = small_configs.depth_of(values)
+    for count in range(min(depth, 2), depth + 1):
+        try:
+            config = config_class(**copy.deepcopy(small_configs.first_layers(values, count)))
+            model = loader.new(config, "meta")
+        except Exception:
+            # Some patterns of layers need a longer stretch.
+            if count == depth:
+                raise
+            continue
+        if _layer_kinds(model) >= wanted:
+            break
+    if (size := model.num_parameters()) > _MOST_PARAMETERS:
+        raise CannotBuild(f"It still has {size:,} parameters.")
+    return config
+
+
+def _layer_kinds(model: Any) -> set:
+    """Each kind of layer, by its modules and their switches."""
+    backbone = models.path_to_backbone(model)[-1]
+    stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
+    types = getattr(backbone.config, "layer_types", None) or ()
+    kinds = set()
+    for index, layer in enumerate(max(stacks, key=lambda stack: len(list(stack.modules())), default=())):
+        parts = frozenset(
+            (re.sub(r"\d+", "", name), type(module).__name__, key, bool(value))
+            for name, module in layer.named_modules() for key, value in vars(module).items()
+            if isinstance(value, bool) or key.endswith(("window", "rope")) and not torch.is_tensor(value))
+        kinds.add((parts, types[index] if index < len(types) else None))
+    return kinds
+
+
+@torch.no_grad()
+def _randomize(model: Any) -> None:
+    """The usual narrow init hides wrong attention, and weights that start at zero hide whole layers."""
+    spread = model.get_input_embeddings().weight.shape[1]**-0.5
+    for param in model.parameters():
+        if param.ndim > 1:
+            param.normal_(0, min(spread, 1.5 * param.shape[-1]**-0.5))
+        else:
+            param.add_(0.1 * torch.randn_like(param))

@@ -1,0 +1,142 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""ds_verify finds right set-ups exact, and planted faults wrong."""
+
+import functools
+import os
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import deepspeed
+from deepspeed import comm as dist
+from deepspeed.runtime.sequence_parallel.layout import Layout
+from deepspeed.verify import ranks as ranks_module
+from deepspeed.verify.checks import verify
+from deepspeed.verify.ranks import Ranks
+from deepspeed.verify.settings import make_settings
+from unit.common import choose_backend, gpu_count
+
+pytestmark = pytest.mark.multigpu
+
+BLOCK = {"zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 2}}
+CHECKS = ["load", "plain", "packed", "padded", "prompt-masked", "save"]
+
+
+@pytest.fixture(scope="module")
+def ranks(request):
+    choose_backend(None, 2, gpu_count(), request.config.getoption("require_nccl"))
+    with Ranks(2) as started:
+        yield started
+
+
+def run(ranks, kind="qwen2", config=BLOCK, sp_size=None, values=None, **options):
+    report = verify(transformers.AutoConfig.for_model(kind, **(values or {})), make_settings(config, 2, sp_size),
+                    ranks, **options)
+    return report, {check.name: check.result for check in report.checks}
+
+
+@pytest.mark.parametrize("kind, values", [
+    ("llama", dict(tie_word_embeddings=True)),
+    ("gpt2", {}),
+    ("gpt_neox", {}),
+    ("gemma3_text", {}),
+    ("cohere2", {}),
+    ("phi3",
+     dict(max_position_embeddings=131072,
+          rope_parameters=dict(rope_type="longrope", short_factor=[1.0] * 48, long_factor=[4.0] * 48))),
+    ("mixtral", dict(output_router_logits=True)),
+    ("deepseek_v2", dict(num_experts_per_tok=2, n_routed_experts=8, first_k_dense_replace=3)),
+    ("llama4_text", {}),
+],
+                         ids=lambda value: value if isinstance(value, str) else "")
+def test_unlike_architectures_are_exact(ranks, kind, values):
+    report, results = run(ranks, kind, values=values)
+    assert results == dict.fromkeys(CHECKS, "exact"), report.as_text()
+
+
+@pytest.mark.parametrize("kind, cause", [("lfm2", "mixes tokens outside attention"), ("bloom", "cannot wrap")])
+def test_others_are_refused_with_their_cause(ranks, kind, cause):
+    report, _ = run(ranks, kind, values=dict(full_attn_idxs=[1]))
+    assert report.result == "refused" and cause in report.as_text()
+
+
+@pytest.mark.parametrize("config, options", [
+    (dict(zero_optimization=dict(stage=2), gradient_accumulation_steps=8), {}),
+    (dict(zero_optimization=dict(stage=3, offload_optimizer=dict(device="nvme")),
+          gradient_accumulation_steps="auto"), dict(sp_size=2, checkpointing=True)),
+    (dict(sequence_parallel=dict(size=1, tiled_mlp=True), gradient_accumulation_steps=2), {}),
+],
+                         ids=["no SP", "as under Trainer", "a block of size 1"])
+def test_other_set_ups(ranks, config, options):
+    report, results = run(ranks, config=config, **options)
+    assert results == dict.fromkeys(CHECKS, "exact"), report.as_text()
+
+
+@contextmanager
+def doubled_gradient():
+    initialize = deepspeed.initialize
+
+    def faulty(model, **arguments):
+        with deepspeed.zero.GatheredParameters(weight := model.model.layers[1].post_attention_layernorm.weight):
+            weight.register_hook(lambda grad: 2 * grad)
+        return initialize(model=model, **arguments)
+
+    with mock.patch.object(deepspeed, "initialize", faulty):
+        yield
+
+
+def dropped_mask():
+    describe = Layout.describe
+    return mock.patch.object(
+        Layout, "describe", lambda rows, positions, inputs: describe(
+            rows,
+            torch.arange(positions.shape[1], device=positions.device)[None] + dist.get_rank() * positions.shape[1], {})
+    )
+
+
+@contextmanager
+def stale_save():
+    folders = []
+    with mock.patch.object(deepspeed.DeepSpeedEngine, "save_pretrained", lambda _, folder: folders.append(folder)):
+        yield
+    if folders and dist.get_rank() == 0:
+        folders[0].symlink_to(folders[0].parent / "model")
+
+
+def test_a_doubled_gradient_is_named(ranks):
+    report, results = run(ranks, around=doubled_gradient)
+    assert report.result == "mismatch" and (results["load"], results["save"]) == ("exact", "exact")
+    for check in report.checks[1:-1]:
+        assert (check.worst_parameter, check.error) == ("model.layers.1.post_attention_layernorm.weight",
+                                                        pytest.approx(1, abs=1e-3))
+        assert check.loss_error < 1e-5
+
+
+def test_a_dropped_mask_fails_the_batches_that_need_it(ranks):
+    _, results = run(ranks, around=dropped_mask)
+    assert results == {**dict.fromkeys(CHECKS, "exact"), "packed": "mismatch", "padded": "mismatch"}
+
+
+def test_a_save_of_the_old_weights(ranks):
+    assert run(ranks, around=stale_save)[1] == {**dict.fromkeys(CHECKS, "exact"), "save": "mismatch"}
+
+
+def test_a_model_that_is_no_language_model(ranks):
+    report, results = run(ranks, "resnet")
+    assert results == {"build": "not built"} and "no causal language model" in report.as_text()
+
+
+def on_rank_1(fault):
+    fault() if dist.get_rank() else time.sleep(60)
+
+
+def test_a_rank_that_dies_is_a_failure_not_a_hang(ranks):
+    with mock.patch.object(ranks_module, "_GRACE_SECONDS", 0.1):
+        stop = ranks.run(on_rank_1, functools.partial(os._exit, 1))
+    assert stop[:2] == (False, "Rank 1: Its process died.")
