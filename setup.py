@@ -28,7 +28,6 @@ setup = setuptools.setup
 
 def setup_as_fork(**arguments: Any) -> None:
     arguments["extras_require"].update(EXTRAS)
-    arguments["scripts"].append("bin/ds_verify")
     # The release's contacts do not maintain this fork.
     for key in ("author_email", "url", "project_urls", "classifiers"):
         del arguments[key]

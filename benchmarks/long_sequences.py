@@ -11,6 +11,7 @@ With a GPU for each rank it runs on them, in bf16, with a larger model and longe
 import argparse
 import ctypes
 import statistics
+import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -88,15 +89,16 @@ def step_table(options: argparse.Namespace) -> None:
 def length_table(options: argparse.Namespace) -> None:
     print(f"The longest sequence whose step adds at most {options.cap:,} MiB: 151,936 words, activation checkpoints\n")
     curves: dict[str, dict[int, float]] = {way: {} for way in NAMES}
-    length = 128
-    while fitting := [way for way, curve in curves.items() if max(curve.values(), default=0) <= options.cap]:
-        for way in fitting:
+    length = 256
+    while length <= options.longest:
+        for way in [way for way, curve in curves.items() if max(curve.values(), default=0) <= options.cap]:
             job = Job(way, dict(MODEL, vocab_size=151936), length, lean=True)
             curves[way][length] = run(job, options.ranks, peak) / MIB
+            print(f"{NAMES[way]}, {length:,} tokens: {curves[way][length]:,.0f} MiB", file=sys.stderr)
         length *= 2
     longest = {way: crossing(curve, options.cap) for way, curve in curves.items()}
     print_table(["", "tokens", "the fork's ratio", "MiB at each length"], ([
-        NAMES[way], f"{longest[way]:,.0f}", f"{longest['fork'] / longest[way]:.2f}" if longest[way] else "", ", ".join(
+        NAMES[way], f"{longest[way]:,.0f}" + " (extrapolated)" * (max(curve.values()) <= options.cap), f"{longest['fork'] / longest[way]:.2f}" if longest[way] else "", ", ".join(
             f"{length}: {mib:.0f}" for length, mib in curve.items())
     ] for way, curve in curves.items()))
     if options.plot:
@@ -104,11 +106,11 @@ def length_table(options: argparse.Namespace) -> None:
 
 
 def crossing(curve: dict[int, float], cap: float) -> float:
-    """On the line between the last length that fits and the first that does not."""
+    """On the line through the last two lengths."""
     if len(curve) < 2:
         return 0
     (short, low), (long, high) = list(curve.items())[-2:]
-    return short + (long - short) * (cap - low) / (high - low)
+    return short + (long - short) * (cap - low) / max(high - low, 1)
 
 
 def plot(curves: dict[str, dict[int, float]], cap: float, path: Path) -> None:
@@ -166,7 +168,8 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=9, help="how many are timed")
-    parser.add_argument("--cap", type=int, default=16384 if GPU else 1024, help="MiB that a step may add on a rank")
+    parser.add_argument("--cap", type=int, default=16384 if GPU else 768, help="MiB that a step may add on a rank")
+    parser.add_argument("--longest", type=int, default=2**20 if GPU else 2**15, help="the most tokens to try")
     parser.add_argument("--plot", type=Path, help="where to draw memory against length; needs matplotlib")
     options = parser.parse_args()
     if options.plot:
