@@ -11,41 +11,38 @@ import ast
 import io
 import os
 import re
-import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 from . import ForkError
+from .git import git
 
 SUFFIX = ".hunks"
+DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _HEADER = re.compile(rb"@@ -(\d+)(?:,(\d+))? ")
 _NO_NEWLINE = b"\\"
 
 
+class Hunk(NamedTuple):
+    """`lines` take the place of the release's lines[start:end]."""
+    start: int
+    end: int
+    lines: list[bytes]
+
+
 def git_diff(*arguments: str | Path, cwd: Path | None = None) -> bytes:
-    """Compare two paths, with the user's git settings shut out so that everyone exports the same bytes."""
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
-    environment.update(GIT_CONFIG_GLOBAL=os.devnull, GIT_CONFIG_NOSYSTEM="1", GIT_DIR=os.devnull)
-    try:
-        git = subprocess.run(["git", "diff", "--no-index", "--histogram", *arguments],
-                             cwd=cwd,
-                             env=environment,
-                             capture_output=True)
-    except FileNotFoundError:
-        raise ForkError("git does the diffing, and it is not on PATH. Install git.") from None
-    if git.returncode > 1 or (git.returncode and not git.stdout):
-        raise ForkError(f"git diff failed: {git.stderr.decode().strip()}")
-    return git.stdout
+    """Compare two paths, whatever repository they are in."""
+    return git("diff", "--no-index", "--histogram", *arguments, cwd=cwd, may_differ=True, GIT_DIR=os.devnull)
 
 
 def render(original: Path, edited: Path) -> bytes:
     """The hunks that turn `original` into `edited`."""
-    scopes = _scopes(original)
+    found = scopes(original.read_bytes()) if original.suffix == ".py" else []
     out: list[bytes] = []
     for line in io.BytesIO(git_diff("--unified=0", "--text", original, edited)):
         if header := _HEADER.match(line):
             start, count = int(header[1]), int(header[2] or 1)
-            scope = ".".join(name for first, last, name in scopes if first <= start <= last)
-            out.append(f"@@ -{start},{count} @@ {scope}".rstrip().encode() + b"\n")
+            out.append(f"@@ -{start},{count} @@ {scope_at(found, start)}".rstrip().encode() + b"\n")
         elif out and line.startswith(b"+"):
             out.append(line)
         elif out and line.startswith(_NO_NEWLINE) and out[-1].startswith(b"+"):
@@ -56,31 +53,37 @@ def render(original: Path, edited: Path) -> bytes:
 def apply(original: bytes, hunks: bytes, name: str) -> bytes:
     """`original` with `hunks` applied. `name` is for error messages."""
     lines = io.BytesIO(original).readlines()
-    out: list[bytes] = []
-    done = None
+    for hunk in reversed(parse(hunks, len(lines), name)):
+        lines[hunk.start:hunk.end] = hunk.lines
+    return b"".join(lines)
+
+
+def parse(hunks: bytes, length: int, name: str) -> list[Hunk]:
+    """The hunks for a file of `length` lines."""
+    out: list[Hunk] = []
     # Windows tools add a BOM and CRLF; the release has neither.
     for number, line in enumerate(io.BytesIO(hunks.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")), 1):
         header = _HEADER.match(line)
         if header:
             count = int(header[2] or 1)
             start = int(header[1]) - bool(count)
-        if header and (done or 0) <= start <= len(lines) - count:
-            out += lines[done or 0:start]
-            done = start + count
-        elif done is not None and line.startswith(b"+"):
-            out.append(line[1:].removesuffix(b"\n") + b"\n")
-        elif out and line.startswith(_NO_NEWLINE):
-            out[-1] = out[-1].removesuffix(b"\n")
+        if header and (out[-1].end if out else 0) <= start <= length - count:
+            out.append(Hunk(start, start + count, []))
+        elif out and line.startswith(b"+"):
+            out[-1].lines.append(line[1:].removesuffix(b"\n") + b"\n")
+        elif out and out[-1].lines and line.startswith(_NO_NEWLINE):
+            out[-1].lines[-1] = out[-1].lines[-1].removesuffix(b"\n")
         elif line.strip():
             raise ForkError(f"{name}:{number} is not a hunk line that fits the release. The file is generated: "
                             "restore it with git, edit the file in build/tree and run `python -m fork export`.")
-    return b"".join(out + lines[done or 0:])
+    return out
 
 
-def _scopes(path: Path) -> list[tuple[int, int, str]]:
+def scopes(source: bytes) -> list[tuple[int, int, str]]:
     """First line, last line and name of each class and function, outer ones first."""
-    if path.suffix != ".py":
-        return []
-    kinds = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-    nodes = ast.walk(ast.parse(path.read_bytes()))
-    return sorted((node.lineno, node.end_lineno or 0, node.name) for node in nodes if isinstance(node, kinds))
+    nodes = ast.walk(ast.parse(source))
+    return sorted((node.lineno, node.end_lineno or 0, node.name) for node in nodes if isinstance(node, DEFINITIONS))
+
+
+def scope_at(found: list[tuple[int, int, str]], line: int) -> str:
+    return ".".join(name for first, last, name in found if first <= line <= last)

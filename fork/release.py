@@ -5,6 +5,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from pathlib import Path
 from . import ForkError
 
 LOCAL_COPY_VARIABLE = "DS_FORK_SDIST"
+# The file that says which release a folder was made from.
+STAMP = ".sha256"
 
 
 @dataclass(frozen=True)
@@ -34,37 +37,59 @@ LOCAL_VERSION = "+longseq.1"
 
 def unpack(release: Release, folder: Path) -> None:
     """Make `folder` hold the pristine release, unless it does already."""
-    stamp = folder / ".sha256"
+    stamp = folder / STAMP
     if stamp.is_file() and stamp.read_text() == release.sha256:
         return
+    local_copy = os.environ.get(LOCAL_COPY_VARIABLE)
+    fetch(release.version, release.sha256, Path(local_copy) if local_copy else None, folder, LOCAL_COPY_VARIABLE)
+
+
+def fetch(version: str, sha256: str | None, local_copy: Path | None, folder: Path, setting: str) -> Release:
+    """Unpack a release in `folder`. Without `sha256`, any hash passes. `setting` is how users name a local copy."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as name:
-        scratch = Path(name)
-        local_copy = os.environ.get(LOCAL_COPY_VARIABLE)
-        archive = Path(local_copy).expanduser() if local_copy else _download(release, scratch)
-        _verify(release, archive)
-        with tarfile.open(archive) as tar:
-            # Early 3.10 has no filters; the hash already vouches for the content.
-            tar.extraction_filter = getattr(tarfile, "data_filter", None)
-            tar.extractall(scratch)
-        (scratch / release.name / stamp.name).write_text(release.sha256)
+        scratch, wanted = Path(name), Release(version, sha256 or "")
+        archive = local_copy.expanduser() if local_copy else _download(wanted, scratch, setting)
+        release = _verify(wanted, archive, setting)
+        try:
+            with tarfile.open(archive) as tar:
+                # Early 3.10 has no filters.
+                tar.extraction_filter = getattr(tarfile, "data_filter", None)
+                tar.extractall(scratch)
+        except (tarfile.TarError, EOFError) as error:
+            raise ForkError(f"{archive} is not a source release: {error}") from None
+        if not (scratch / release.name).is_dir():
+            raise ForkError(f"{archive} is not the source release of {version}: it has no folder {release.name}.")
+        (scratch / release.name / STAMP).write_text(release.sha256)
         shutil.rmtree(folder, ignore_errors=True)
         (scratch / release.name).rename(folder)
+    return release
 
 
-def _verify(release: Release, archive: Path) -> None:
-    fix = f"Set {LOCAL_COPY_VARIABLE} to the full path of an unchanged {release.name}.tar.gz, or unset it to download."
+def with_pin(source: str, release: Release) -> str:
+    """This file's `source`, pinned to another release."""
+    pin = f'PINNED = Release("{release.version}", "{release.sha256}")'
+    source, count = re.subn(r"(?m)^PINNED = Release\([^)]*\)", pin, source)
+    if count != 1:
+        raise ForkError("fork/release.py must have one line that starts with `PINNED = Release(`.")
+    return source
+
+
+def _verify(release: Release, archive: Path, setting: str) -> Release:
+    fix = f"Set {setting} to the full path of an unchanged {release.name}.tar.gz, or unset it to download."
     if not archive.is_file():
         raise ForkError(f"{archive} is not a file. {fix}")
     found = hashlib.sha256(archive.read_bytes()).hexdigest()
-    if found != release.sha256:
+    if release.sha256 not in (found, ""):
         raise ForkError(f"{archive} has the wrong hash: its SHA-256 is {found}, the pin is {release.sha256}. {fix}")
+    return Release(release.version, found)
 
 
-def _download(release: Release, folder: Path) -> Path:
+def _download(release: Release, folder: Path, setting: str) -> Path:
     # pip runs the archive's setup.py to read its metadata, so pip must check the hash first.
     requirement = folder / "release.txt"
-    requirement.write_text(f"deepspeed=={release.version} --hash=sha256:{release.sha256}\n")
+    check = f" --hash=sha256:{release.sha256}" if release.sha256 else ""
+    requirement.write_text(f"deepspeed=={release.version}{check}\n")
     command = [
         sys.executable, "-m", "pip", "download", "--no-deps", "--no-build-isolation", "--no-binary=deepspeed",
         f"--requirement={requirement}", f"--dest={folder}"
@@ -74,7 +99,8 @@ def _download(release: Release, folder: Path) -> Path:
     pip = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     if pip.returncode:
         last_words = "\n".join(pip.stdout.splitlines()[-12:])
-        raise ForkError(f"pip could not get {release.name}.tar.gz with SHA-256 {release.sha256} from the package "
-                        f"index. It said:\n{last_words}\nCheck the index (PIP_INDEX_URL or pip.conf), or set "
-                        f"{LOCAL_COPY_VARIABLE} to the full path of a local copy of that file.")
-    return folder / f"{release.name}.tar.gz"
+        which = f" with SHA-256 {release.sha256}" if release.sha256 else ""
+        raise ForkError(f"pip could not get {release.name}.tar.gz{which} from the package index. It said:\n"
+                        f"{last_words}\nCheck the index (PIP_INDEX_URL or pip.conf), or set {setting} to the full "
+                        "path of a local copy of that file.")
+    return next(folder.glob("*.tar.gz"), folder / f"{release.name}.tar.gz")

@@ -3,10 +3,8 @@
 # DeepSpeed Team
 """The tool under fork/, on a small made-up release."""
 
-import hashlib
 import shutil
 import subprocess
-import tarfile
 import tempfile
 from pathlib import Path
 
@@ -16,12 +14,12 @@ from hypothesis import strategies as st
 
 from fork import ForkError, hunks
 from fork.__main__ import main
-from fork.release import LOCAL_COPY_VARIABLE, Release
+from fork.release import LOCAL_COPY_VARIABLE
 from fork.tree import Fork
+from made_up import SETUP, pack, release_of
 
 ENGINE = "class Engine:\n\n    def step(self):\n        old_line()\n        return 1\n"
 FILES = {
-    "setup.py": "import setuptools; setuptools.setup(name='deepspeed', version='1.0', packages=[])\n",
     "deepspeed/engine.py": ENGINE,
     "op_builder/builder.py": "LOCK = 1\n",
     "deepspeed/ops/op_builder/builder.py": "LOCK = 1\n",
@@ -31,21 +29,14 @@ EDITED = ENGINE.replace("old_line", "new_line")
 
 @pytest.fixture
 def archive(tmp_path, monkeypatch):
-    source = tmp_path / "deepspeed-1.0"
-    for name, text in FILES.items():
-        (source / name).parent.mkdir(parents=True, exist_ok=True)
-        (source / name).write_text(text)
-    path = tmp_path / "index" / "deepspeed-1.0.tar.gz"
-    path.parent.mkdir()
-    with tarfile.open(path, "w:gz") as tar:
-        tar.add(source, source.name)
+    path = pack(tmp_path, "1.0", FILES)
     monkeypatch.setenv(LOCAL_COPY_VARIABLE, str(path))
     return path
 
 
 @pytest.fixture
 def fork(tmp_path, archive):
-    return Fork(tmp_path / "repository", Release("1.0", hashlib.sha256(archive.read_bytes()).hexdigest()))
+    return Fork(tmp_path / "repository", release_of(archive))
 
 
 @pytest.fixture
@@ -125,6 +116,17 @@ def test_an_edit_to_the_op_builder_reaches_its_place_in_the_package(fork):
     (fork.tree / "op_builder/builder.py").write_text("LOCK = 2\n")
     assert fork.export() == ["op_builder/builder.py"]
     assert (fork.tree / "deepspeed/ops/op_builder/builder.py").read_text() == "LOCK = 2\n"
+
+
+def test_the_releases_setup_takes_hunks_beside_our_own(fork):
+    fork.assemble()
+    (fork.root / "setup.py").write_text("OURS = 1\n")
+    (fork.tree / "setup.py").write_text(SETUP.format(version="1.0") + "ADDED = 1\n")
+    assert fork.export() == ["setup.py"]
+    shutil.rmtree(fork.tree)
+    fork.assemble()
+    assert (fork.tree / "setup.py").read_text().endswith("ADDED = 1\n")
+    assert (fork.root / "setup.py").read_text() == "OURS = 1\n"
 
 
 def test_the_diff_turns_the_release_into_the_fork(edited, capsysbinary, tmp_path):
