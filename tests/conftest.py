@@ -3,18 +3,49 @@
 # DeepSpeed Team
 
 import os
+import sys
 from pathlib import Path
 
+import pytest
+
+from fork import ForkError
 from fork.tree import Fork
+from unit import pristine
 
 pytest_plugins = ["unit.plugin", "pytester"]
 
 # Tests download no model.
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+FORK = Fork(Path(__file__).resolve().parent.parent)
 
-def pytest_sessionstart():
-    # An editable install runs build/tree, which would otherwise lag behind the repository.
-    fork = Fork(Path(__file__).resolve().parent.parent)
-    if fork.tree.exists():
-        fork.assemble()
+
+def pytest_addoption(parser):
+    parser.addoption("--pristine", action="store_true", help="test the release without our change, to see it fail")
+
+
+def pytest_configure(config):
+    try:
+        # An editable install runs build/tree, which would otherwise lag behind the repository.
+        if FORK.tree.exists() or config.getoption("pristine"):
+            FORK.assemble()
+    except ForkError as error:
+        raise pytest.UsageError(str(error)) from None
+    if config.getoption("pristine"):
+        _use_the_release(config)
+
+
+def pytest_report_header(config):
+    return f"deepspeed: {FORK.release.version} without our change" if config.getoption("pristine") else None
+
+
+def _use_the_release(config):
+    if "deepspeed" in sys.modules:
+        raise pytest.UsageError("--pristine comes too late: a plugin has imported deepspeed. Turn it off with -p no:.")
+    sys.path.insert(0, str(FORK.upstream))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(FORK.upstream), os.environ.get("PYTHONPATH")]))
+    # Its ops would replace ours in a shared folder.
+    os.environ["TORCH_EXTENSIONS_DIR"] = str(FORK.upstream.with_name("upstream_ops"))
+    os.environ[pristine.FORK_VARIABLE] = str(FORK.tree)
+    pristine.install()
+    config.option.continue_on_collection_errors = True

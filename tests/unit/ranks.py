@@ -27,6 +27,8 @@ from unittest import mock
 import pytest
 import torch
 
+from unit import pristine
+
 _context = multiprocessing.get_context("forkserver")
 _OUTCOMES = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}
 
@@ -165,6 +167,7 @@ def _serve(pipe, rank, environment, log, group):
     faulthandler.register(signal.SIGUSR1)
     os.environ.clear()
     os.environ.update(environment)
+    pristine.install()
     torch.set_num_threads(1)
     while True:
         work = pipe.recv_bytes()
