@@ -7,8 +7,11 @@
 """
 
 import argparse
+import dataclasses
+import json
 import re
 import sys
+import textwrap
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -74,17 +77,18 @@ def worst_check(model_type: str, ranks: Ranks) -> Check:
 
 def cause(model_type: str, check: Check) -> str:
     """Its first statement, without the names in which models differ."""
-    text = (check.reason or "").replace(f" a small {model_type} model", " a small model")
+    text = (check.reason or "").replace(f"Plain PyTorch fails on a small {model_type} model. ", "")
+    text = re.sub(r"^(CannotBuild|.*Class validation error for validator \S+): ", "", text)
     if check.result == REFUSED:
         text = re.sub(r"^\S+( \(\w+\))? ", "It ", re.split(r"(?<=\w)\. |, in ", text)[0]) + "."
-    return text.replace("|", "/")[:160]
+    return textwrap.shorten(text.replace("|", "/"), 140, placeholder=" ...")
 
 
 def page(checks: dict[str, Check], backend: str) -> str:
     counts = Counter(check.result for check in checks.values())
     largest = max((check.error or 0 for check in checks.values() if check.result == EXACT), default=0)
     groups = defaultdict(list)
-    for model_type, check in checks.items():
+    for model_type, check in sorted(checks.items()):
         groups[check.result, cause(model_type, check)].append(model_type)
     order = (MISMATCH, FAILED, EXACT, REFUSED, UNBUILT)
     rows = sorted(groups.items(), key=lambda group: (order.index(group[0][0]), -len(group[1]), group[0][1]))
@@ -101,16 +105,20 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model_types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
     parser.add_argument("--write", type=Path, help="where to put the page")
+    parser.add_argument("--results", type=Path, help="a JSON file that keeps each result, to go on after a break")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    checks = {}
+    kept = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    checks = {model_type: Check(**values) for model_type, values in kept.items()}
     with Ranks(2) as ranks:
-        for model_type in options.model_types:
+        for model_type in (name for name in options.model_types if name not in checks):
             check = checks[model_type] = worst_check(model_type, ranks)
             detail = check.reason or f"{check.name} {check.error:.0e} {check.worst_parameter}"
             print(f"{model_type}: {check.result}: {detail}\n{check.traceback or ''}".rstrip(), flush=True)
+            if options.results:
+                options.results.write_text(json.dumps({name: dataclasses.asdict(one) for name, one in checks.items()}))
     if options.write:
         options.write.write_text(page(checks, ranks.backend))
     return any(check.result in (MISMATCH, FAILED) for check in checks.values())

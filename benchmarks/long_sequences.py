@@ -98,8 +98,9 @@ def length_table(options: argparse.Namespace) -> None:
         length *= 2
     longest = {way: crossing(curve, options.cap) for way, curve in curves.items()}
     print_table(["", "tokens", "the fork's ratio", "MiB at each length"], ([
-        NAMES[way], f"{longest[way]:,.0f}" + " (extrapolated)" * (max(curve.values()) <= options.cap), f"{longest['fork'] / longest[way]:.2f}" if longest[way] else "", ", ".join(
-            f"{length}: {mib:.0f}" for length, mib in curve.items())
+        NAMES[way], f"{longest[way]:,.0f}" + " (extrapolated)" * (max(curve.values()) <= options.cap),
+        f"{longest['fork'] / longest[way]:.2f}" if longest[way] else "", ", ".join(f"{length}: {mib:.0f}"
+                                                                                   for length, mib in curve.items())
     ] for way, curve in curves.items()))
     if options.plot:
         plot(curves, options.cap, options.plot)

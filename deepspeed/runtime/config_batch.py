@@ -82,6 +82,12 @@ def settle_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) -
     raise BatchSizeError(_mismatch(total, sizes, replicas))
 
 
+def check_batch_attributes(config: Any) -> None:
+    """For code that sets the sizes on a DeepSpeedConfig, and has it work out the others again."""
+    sizes = {key: getattr(config, key) for key in BATCH_KEYS}
+    settle_batch_sizes(sizes, Replicas(config.world_size, "the config's world_size", True), provisional=False)
+
+
 def _mismatch(total: int, factors: dict[str, int], replicas: Replicas) -> str:
     step = math.prod(factors.values()) * replicas.size
     if len(factors) == 2:

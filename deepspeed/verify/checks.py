@@ -14,16 +14,13 @@ import torch
 from deepspeed.runtime.hf_internals import models
 
 from . import batches as made
-from .oracle import (TOLERANCE, Step, Weights, labelled_tokens, model_loss, plain_step, relative_errors, token_mean,
-                     whole_weights)
+from .oracle import (FLOOR, LEARNING_RATE, TOLERANCE, Step, Weights, labelled_tokens, model_loss, plain_step,
+                     relative_errors, token_mean, whole_weights)
 from .ranks import Ranks, Stop
 from .report import EXACT, FAILED, MISMATCH, REFUSED, UNBUILT, Check, Report
 from .settings import Settings
 from .small_model import CannotBuild, Loader, describe, write_small_model
-from .trial import LEARNING_RATE, Trial, run_trial
-
-# See relative_errors. A doubled gradient is still caught at a millionth of the usual size.
-_FLOOR = 1e-2
+from .trial import Trial, run_trial
 
 
 def verify(config: Any,
@@ -130,7 +127,7 @@ class _Comparison:
             got, wanted = (dict(enumerate(torch.tensor(losses, dtype=torch.float64)))
                            for losses in (result["losses"], self._trial.batches_of(rank, want.losses)))
             loss_error = max(loss_error, *relative_errors(got, wanted).values())  # type: ignore[arg-type]
-        error, name = _worst([result["update"] for result in results], want.update, _FLOOR)
+        error, name = _worst([result["update"] for result in results], want.update, FLOOR)
         return Check(kind, EXACT if max(error, loss_error) < TOLERANCE else MISMATCH, loss_error, error, name)
 
     def _judge_load(self, results: list[dict]) -> Check:

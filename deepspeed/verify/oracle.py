@@ -18,6 +18,8 @@ import deepspeed
 
 # In fp32. Right runs give about 1e-6.
 TOLERANCE = 1e-4
+# For ds_verify. A large step keeps the rounding of the weights out of the update. See relative_errors for the floor.
+LEARNING_RATE, FLOOR = 1024.0, 1e-2
 
 Weights = dict[str, torch.Tensor]
 

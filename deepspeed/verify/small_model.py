@@ -16,6 +16,9 @@ from torch import nn
 
 from deepspeed.runtime.hf_internals import models, small_configs
 
+from .batches import make_batch
+from .oracle import FLOOR, LEARNING_RATE, TOLERANCE, plain_step, relative_errors
+
 _MOST_PARAMETERS = 60_000_000
 
 
@@ -61,6 +64,7 @@ def write_small_model(config: Any, loader: Loader, folder: Path, seed: int, try_
             torch.manual_seed(seed)
             model = loader.new(_fewest_layers(type(config), values, loader), "cpu").float()
             _randomize(model)
+            _calm(model)
             model.save_pretrained(folder)
             try_out(model := loader.load(folder))
             return model
@@ -116,4 +120,20 @@ def _randomize(model: Any) -> None:
         if param.ndim > 1:
             param.normal_(0, min(spread, 1.5 * param.shape[-1]**-0.5))
         else:
-            param.add_(0.1 * torch.randn_like(param))
+            param.add_(0.1 * torch.randn_like(param) * torch.where(param == 0, 1, param))
+
+
+def _calm(model: Any) -> None:
+    """Some random models magnify rounding a thousandfold, which would look like a fault. Smaller norm weights don't."""
+    batch = make_batch("plain", len(model.get_input_embeddings().weight), seed=0, extra=0)
+    model.eval()
+    for _ in range(3):
+        nudged = copy.deepcopy(model)
+        for param in nudged.parameters():
+            param.data *= 1 + 1e-7 * torch.randn_like(param)
+        updates = [plain_step(twin, [batch], lr=LEARNING_RATE).update for twin in (nudged, copy.deepcopy(model))]
+        if max(relative_errors(*updates, floor=FLOOR).values()) < TOLERANCE / 5:
+            return
+        for param in model.parameters():
+            if param.ndim == 1:
+                param.data /= 2

@@ -17,12 +17,9 @@ from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals import checkpointing
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 
-from .oracle import engine_step, model_loss, whole_weights
+from .oracle import LEARNING_RATE, engine_step, model_loss, whole_weights
 from .settings import Settings
 from .small_model import Loader
-
-# A large step keeps the rounding of the weights out of the update.
-LEARNING_RATE = 1024.0
 
 
 @dataclass

@@ -171,3 +171,10 @@ class TestSequenceParallel(DistributedTest):
         else:
             engine = sgd_engine(model, config, mesh_param=(1, 2))
         assert_same_update(engine_step(engine, [x.chunk(2)[dist.get_rank()]], loss_of), want)
+
+
+def test_sizes_that_are_set_afterwards_are_checked_too():
+    config = DeepSpeedConfig({"train_batch_size": 4})
+    config.train_micro_batch_size_per_gpu = 3
+    with pytest.raises(AssertionError, match="train_batch_size"):
+        config._configure_train_batch_size()
