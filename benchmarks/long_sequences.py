@@ -32,7 +32,7 @@ LONGER = 8 if GPU else 1
 # ZeRO-3 records its order of modules in the first steps.
 WARM_UP = 2
 # Words, tokens and documents.
-CASES = ((4096, 4096, 1), (32000, 4096, 1), (4096, 8192, 8), (32000, 8192, 8))
+CASES = ((32000, 4096, 1), (4096, 4096, 1), (32000, 8192, 8), (4096, 8192, 8))
 TINY = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=4, num_attention_heads=4)
 NAMES = {
     "plain": "plain PyTorch, one process",
