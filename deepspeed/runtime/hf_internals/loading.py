@@ -4,13 +4,15 @@
 """How from_pretrained is sent down its ZeRO-3 route."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
-from .names import MODELING, need
+from deepspeed.runtime.zero.utils import is_zero_param
+
+from .names import MODELING, is_version_4, need
 
 _INTEGRATION = "transformers.integrations.deepspeed"
 
@@ -39,6 +41,20 @@ def is_zero3() -> bool:
     return need(_INTEGRATION, "is_deepspeed_zero3_enabled")()
 
 
+def is_sharded_load(model: Any, is_quantized: bool) -> bool:
+    return is_zero3() and not is_quantized and any(map(is_zero_param, model.parameters()))
+
+
+def size_mismatch(name: str, stored: Any, shape: Sequence[int], wanted: Sequence[int]) -> str:
+    return (f"size mismatch for {name}: {stored.key} in {stored.path} gives it the shape {tuple(shape)}, and the "
+            f"model's is {tuple(wanted)}.")
+
+
+def refuse_mismatches(mismatches: list[str]) -> None:
+    if mismatches:
+        raise ValueError("\n".join([*mismatches, "Pass ignore_mismatched_sizes=True to initialise these anew."]))
+
+
 def told_of_zero3(enabled: bool = True) -> Any:
     """A context in which transformers acts as if an HfDeepSpeedConfig were alive, or as if none were."""
     if is_zero3() == enabled:
@@ -56,6 +72,33 @@ def zero3_route(construct_in: Callable[[], Any]) -> Iterator[None]:
     in_a_block = mock.patch.object(sys.modules[MODELING], "_is_ds_init_called", False)
     with told_of_zero3(), in_a_block, mock.patch("deepspeed.zero.Init", lambda **_: construct_in()):
         yield
+
+
+def bad_files_left_to_the_loader() -> Any:
+    """transformers 4 reads a file's metadata before it builds the model, and fails there without naming the file."""
+    if not is_version_4():
+        return nullcontext()
+    open_file = need(MODELING, "safe_open")
+
+    def open_or_put_off(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return open_file(*args, **kwargs)
+        except need("safetensors", "SafetensorError") as error:
+            return nullcontext(_BadFile(error))
+
+    return mock.patch.object(sys.modules[MODELING], "safe_open", open_or_put_off)
+
+
+class _BadFile:
+
+    def __init__(self, error: Exception) -> None:
+        self._error = error
+
+    def metadata(self) -> None:
+        return None
+
+    def __getattr__(self, _name: str) -> Any:
+        raise self._error
 
 
 def sharing_errors(share: Callable[[list[str]], list[str]]) -> Any:

@@ -16,13 +16,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from . import adapters
-from .names import MODELING, model_base_class, need
+from .names import MODELING, is_pretrained_model, need
+from .ties import tied_weights
 
 _CORE = "transformers.core_model_loading"
-
-
-def is_pretrained_model(model: Any) -> bool:
-    return isinstance(model, model_base_class() or ())
 
 
 def is_exportable(model: Any) -> bool:
@@ -39,12 +36,12 @@ def _base_method() -> Callable:
 
 
 def is_tied(model: Any, name: str) -> bool:
-    return any(name in pair for pair in (getattr(model, "all_tied_weights_keys", None) or {}).items())
+    return any(name in pair for pair in tied_weights(model).items())
 
 
 def left_out(model: Any, tensors: dict[str, Any]) -> set[str]:
     """The names that from_pretrained does not need."""
-    ties = getattr(model, "all_tied_weights_keys", None) or {}
+    ties = tied_weights(model)
     tied = {target for target, source in ties.items() if source in tensors and tensors.get(target) is tensors[source]}
     return (tied | set(getattr(model, "_keys_to_ignore_on_save", None) or ())) & tensors.keys()
 

@@ -11,9 +11,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import deepspeed
-from deepspeed import comm as dist
-from deepspeed.runtime.utils import view_as_uint8
-from deepspeed.runtime.zero import meta_parameters, shards
+from deepspeed.runtime.zero import meta_parameters, shards, working_set
 from deepspeed.runtime.zero.torch_calls import Need, need_of, tensors_in
 
 # Of constructors' values, in case the checkpoint lacks their keys. Beyond it each rank keeps a part of its own.
@@ -56,6 +54,6 @@ def allocate(param: Any) -> None:
         shards.overwrite(param, meta_parameters.fill_as_unfilled)
         param.ds_was_meta = True
     else:
-        values, group = values.contiguous(), param.ds_process_group
-        dist.broadcast(view_as_uint8(values), dist.get_global_rank(group, 0), group)
+        values = values.contiguous()
+        working_set.broadcast_from_rank_0(values, param.ds_process_group)
         shards.overwrite(param, shards.source_of(values))

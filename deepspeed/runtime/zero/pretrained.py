@@ -64,7 +64,7 @@ class PretrainedLoader:
 
     def _reads_shards(self) -> bool:
         """ZeRO-Inference quantizes each whole weight as torch loads it."""
-        return shard_loading.is_supported() and not self._init.quantized_initialization
+        return not self._init.quantized_initialization
 
     def _wrap(self, from_pretrained: Callable) -> Callable:
 
@@ -97,7 +97,8 @@ class PretrainedLoader:
         self._loading = True
         try:
             with self._block.switched(on=False), loading.zero3_route(construct_in=self._constructing), loader:
-                yield
+                with loading.bad_files_left_to_the_loader():
+                    yield
         finally:
             self._loading = False
 

@@ -14,7 +14,6 @@ import torch
 from torch import nn
 
 from deepspeed import comm as dist
-from deepspeed.runtime.utils import view_as_uint8
 from deepspeed.runtime.zero import deferred, meta_parameters, shards, working_set
 from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
 from deepspeed.runtime.zero.stored_tensors import StoredTensor
@@ -68,10 +67,14 @@ class PretrainedWeights:
         if not isinstance(tensor, StoredTensor):
             release_free_memory()
 
+    def touching(self) -> Any:
+        """A context for code that uses parameters as if they were whole. All ranks leave it together."""
+        return working_set.opened(self._group)
+
     @contextmanager
     def completing(self, model: nn.Module, missing: Collection[str]) -> Iterator[None]:
         """Around the model's own initialisation of what the checkpoint lacks, and the tying of its weights."""
-        with working_set.opened(self._group):
+        with self.touching():
             before = set(model.parameters())
             yield
             for param in filter(is_zero_param, model.parameters()):
@@ -85,7 +88,7 @@ class PretrainedWeights:
         for name, buffer in model.named_buffers():
             if name in missing:
                 values = buffer.to(self.device).contiguous()
-                dist.broadcast(view_as_uint8(values), dist.get_global_rank(self._group, 0), self._group)
+                working_set.broadcast_from_rank_0(values, self._group)
                 buffer.copy_(values)
 
     def are_equal(self, first: Any, second: Any) -> bool:

@@ -15,7 +15,6 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.comm.roll_call import RollCall
 from deepspeed.runtime.hf_internals import loading, names
-from deepspeed.runtime.utils import view_as_uint8
 from deepspeed.runtime.zero import copies, empty_saves, meta_parameters, shards, working_set
 from deepspeed.runtime.zero.utils import is_zero_param
 
@@ -147,7 +146,7 @@ def _refuse_uneven_loads(engine: Any) -> None:
 
 
 def _guard_resizing(module: nn.Module) -> None:
-    if isinstance(module, names.model_base_class() or ()):
+    if names.is_pretrained_model(module):
         vars(module).setdefault("resize_token_embeddings", functools.partial(_resize_token_embeddings, module))
 
 
@@ -176,5 +175,5 @@ def _resize_token_embeddings(model: Any,
     for param in model.parameters():
         if param not in before and not is_zero_param(param) and not param.is_meta:
             with working_set.collective([sharded]):
-                dist.broadcast(view_as_uint8(param.data), dist.get_global_rank(group, 0), group)
+                working_set.broadcast_from_rank_0(param.data, group)
     return table

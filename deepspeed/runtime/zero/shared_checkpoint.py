@@ -13,7 +13,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.roll_call import this_rank
-from deepspeed.comm.together import agree
+from deepspeed.comm.together import FirstError, agree
 from deepspeed.runtime.zero import stored_tensors
 from deepspeed.runtime.zero.shards import Source, source_of
 from deepspeed.utils import logger
@@ -65,19 +65,18 @@ class SharedCheckpoint:
                  group: Any) -> None:
         self._group = group
         self._own: dict[str, Any] = {}
-        self._error: BaseException | None = None
+        self._errors = FirstError()
         fingerprint, unseen = None, None
-        try:
-            if state_dict is not None:
-                self._own = _held("the state_dict", state_dict)
-            else:
-                for path in map(str, files or ()):
-                    self._own.update(stored_tensors.index(path) or _loaded(path, load_file))
-            fingerprint = "" if state_dict is not None else _fingerprint(self._own)
-        except (FileNotFoundError, PermissionError) as error:
-            unseen = f"{this_rank()} cannot open {error.filename}"
-        except Exception as error:
-            self._error = error
+        with self._errors:
+            try:
+                if state_dict is not None:
+                    self._own = _held("the state_dict", state_dict)
+                else:
+                    for path in map(str, files or ()):
+                        self._own.update(stored_tensors.index(path) or _loaded(path, load_file))
+                fingerprint = "" if state_dict is not None else _fingerprint(self._own)
+            except (FileNotFoundError, PermissionError) as error:
+                unseen = f"{this_rank()} cannot open {error.filename}"
         fingerprints, complaints = zip(*self._agree((fingerprint, unseen)), strict=True)
         unseen = next(filter(None, complaints), None)
         if all(complaints):
@@ -93,19 +92,16 @@ class SharedCheckpoint:
     def __enter__(self) -> dict[str, Any]:
         return self.tensors
 
-    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
-        if error is None or isinstance(error, Exception):
-            self._error = self._error or error
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if error is None or self._errors.__exit__(kind, error, traceback):
             self._agree(None)
 
     def relay(self, tensor: RelayedTensor) -> torch.Tensor:
         values = torch.empty_like(tensor.outline, device=get_accelerator().current_device_name())
         if dist.get_rank() == self._reader:
             # The others are waiting, so the error is kept for the end.
-            try:
+            with self._errors:
                 self._own[tensor.key].source()(values.view(-1), 0) if values.numel() else None
-            except Exception as error:
-                self._error = self._error or error
         dist.broadcast(values.view(-1).view(torch.uint8), self._reader, self._group)
         return values
 
@@ -119,9 +115,10 @@ class SharedCheckpoint:
 
     def _agree(self, report: Any) -> list:
         """Every rank's report, unless one has an error."""
-        error = self._error and RuntimeError(f"Loading the checkpoint failed on {this_rank()}: {self._error}")
+        cause = self._errors.error
+        error = cause and RuntimeError(f"Loading the checkpoint failed on {this_rank()}: {cause}")
         if error is not None:
-            error.__cause__ = self._error
+            error.__cause__ = cause
         return agree("from_pretrained", report, error=error, group=self._group)
 
 

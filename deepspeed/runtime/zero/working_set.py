@@ -53,6 +53,11 @@ def enrol(param: Any, *, lone: bool = False) -> None:
     _by_serial[param.ds_process_group, param.ds_serial] = param
 
 
+def broadcast_from_rank_0(tensor: torch.Tensor, group: Any) -> None:
+    """From the first rank of `group`. It goes as bytes, since back ends do not take every dtype."""
+    dist.broadcast(view_as_uint8(tensor), dist.get_global_rank(group, 0), group)
+
+
 def serves(param: Any) -> bool:
     """An engine gathers its parameters itself, and the INT4 ones of ZeRO-Inference do not hold their values."""
     attributes = vars(param)
@@ -303,6 +308,5 @@ def _shard_again(param: Any, from_rank_0: bool) -> None:
     if retyped or param.shape != param.ds_shape:
         param.ds_init._convert_to_deepspeed_param(param)
     if from_rank_0:
-        group = param.ds_process_group
-        dist.broadcast(view_as_uint8(param.data), dist.get_global_rank(group, 0), group)
+        broadcast_from_rank_0(param.data, param.ds_process_group)
     param.partition(has_been_updated=True)

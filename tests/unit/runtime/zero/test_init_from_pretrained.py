@@ -20,6 +20,7 @@ from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from unit.common import DistributedTest
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, engine_config, engine_step, plain_step,
                          random_batch, saved, sgd_engine, tiny_model, whole_weights)
+from unit.versions import before, in_dtype
 
 
 class TestLoad(DistributedTest):
@@ -51,13 +52,15 @@ class TestLoad(DistributedTest):
     @pytest.mark.parametrize("kind, sizes", [
         ("gemma3_text", dict(head_dim=8)),
         ("mixtral", dict(num_local_experts=2)),
-        ("llama", dict(rope_parameters=dict(rope_type="yarn", factor=4.0, rope_theta=1e4))),
+        ("llama", {
+            "rope_scaling" if before("5") else "rope_parameters": dict(rope_type="yarn", factor=4.0, rope_theta=1e4)
+        }),
     ])
     def test_bf16_checkpoints_in_several_files(self, tmp_path, kind, sizes):
         folder = saved(tiny_model(kind, **sizes).bfloat16(), tmp_path, max_shard_size="10KB")
         with zero.Init():
-            model = AutoModelForCausalLM.from_pretrained(folder)
-        assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder))
+            model = AutoModelForCausalLM.from_pretrained(folder, **in_dtype("auto"))
+        assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, **in_dtype("auto")))
 
     @pytest.mark.parametrize("arguments, dtype", [
         (dict(dtype=torch.float32), torch.float32),
@@ -67,7 +70,7 @@ class TestLoad(DistributedTest):
         folder = saved(tiny_model("gemma3_text", head_dim=8).half(), tmp_path)
         with zero.Init(**arguments):
             model = AutoModelForCausalLM.from_pretrained(folder)
-        assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, dtype=dtype))
+        assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, **in_dtype(dtype)))
 
     @pytest.mark.parametrize("arguments", [{}, dict(config_dict_or_path=engine_config(bf16={"enabled": "auto"}))])
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -90,11 +93,14 @@ class TestLoad(DistributedTest):
         assert whole_weights(model)["score.weight"].std().item() == pytest.approx(0.2, rel=0.2)
         assert_same_weights(model.model, tiny_model().model)
 
-    def test_weights_that_differ_in_the_checkpoint_are_not_tied(self, tmp_path):
+    def test_a_tied_pair_that_differs_in_the_checkpoint(self, tmp_path):
+        """transformers 5 leaves the two apart, and 4 keeps the embeddings."""
         reference = tiny_model()
         folder = saved(reference, tmp_path)
         with zero.Init():
             model = AutoModelForCausalLM.from_pretrained(folder, tie_word_embeddings=True)
+        if before("5"):
+            reference = AutoModelForCausalLM.from_pretrained(folder, tie_word_embeddings=True)
         assert_loaded(model, reference)
 
     def test_inside_a_constructor_and_nested_blocks(self, tmp_path):
@@ -171,16 +177,6 @@ class TestAfterwards(DistributedTest):
             sharded = Layer()
         assert ordinary.decorated and sharded.decorated
         assert (ordinary.weight.numel(), sharded.weight.numel()) == (4, 0)
-
-
-class TestRefused(DistributedTest):
-
-    def test_a_transformers_without_the_hook(self, tmp_path):
-        folder = saved(tiny_model(), tmp_path)
-        del transformers.core_model_loading.set_param_for_module
-        del transformers.modeling_utils._load_state_dict_into_zero3_model
-        with pytest.raises(RuntimeError, match="_load_state_dict_into_zero3_model.*pip install"), zero.Init():
-            AutoModelForCausalLM.from_pretrained(folder)
 
 
 FRESH_PROCESS = """

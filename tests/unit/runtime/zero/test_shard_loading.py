@@ -22,11 +22,13 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from deepspeed import comm as dist
 from deepspeed import zero
+from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero import stored_tensors
 from unit.common import DistributedTest
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, engine_config, engine_step, plain_step,
                          random_batch, saved, sgd_engine, tiny_config, tiny_model, whole_weights)
 from unit.util import logged_warnings
+from unit.versions import before, in_dtype, since
 
 each_route = pytest.mark.parametrize("route", ["block", "hf_config"])
 
@@ -137,7 +139,7 @@ class TestLoad(DistributedTest):
             if writes:
                 save_bin(reference, tmp_path, kind)
         with mock.patch("torch.load", side_effect=AssertionError("It reads or maps the whole file.")):
-            model = load(route, tmp_path, dtype=torch.float32)
+            model = load(route, tmp_path, **in_dtype(torch.float32))
         assert_loaded(model, reference)
         assert model.lm_head.weight is model.model.embed_tokens.weight
 
@@ -153,18 +155,21 @@ class TestLoad(DistributedTest):
         folder = saved(tiny_model("mixtral", num_local_experts=3), tmp_path)
         config = engine_config(zero=dict(offload_param=dict(device="cpu", pin_memory=True)), bf16=dict(enabled=True))
         with mock.patch.object(stored_tensors, "PIECE_BYTES", 52):
-            model = load(route, folder, config=config, dtype=torch.bfloat16)
-        assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16))
+            model = load(route, folder, config=config, **in_dtype(torch.bfloat16))
+        assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, **in_dtype(torch.bfloat16)))
         assert {param.ds_tensor.device.type for param in model.parameters()} == {"cpu"}
 
-    def test_modules_that_are_kept_in_fp32(self, tmp_path, route):
+    @pytest.mark.parametrize("precision", [pytest.param("bf16", marks=since("4.53", "a list for bf16")), "fp16"])
+    def test_modules_that_are_kept_in_fp32(self, tmp_path, route, precision):
 
         class Careful(transformers.Qwen2ForCausalLM):
-            _keep_in_fp32_modules_strict = ["o_proj", "norm"]
+            _keep_in_fp32_modules = ["o_proj", "input_layernorm"] if precision == "fp16" else None
+            _keep_in_fp32_modules_strict = ["o_proj", "input_layernorm" if before("5") else "norm"]
 
-        folder = saved(tiny_model(), tmp_path)
-        model = load(route, folder, Careful, engine_config(bf16=dict(enabled=True)), dtype=torch.bfloat16)
-        assert_loaded(model, Careful.from_pretrained(folder, dtype=torch.bfloat16))
+        folder, dtype = saved(tiny_model(), tmp_path), dict(bf16=torch.bfloat16, fp16=torch.float16)[precision]
+        with mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True):
+            model = load(route, folder, Careful, engine_config(**{precision: dict(enabled=True)}), **in_dtype(dtype))
+        assert_loaded(model, Careful.from_pretrained(folder, **in_dtype(dtype)))
         assert model.model.layers[0].self_attn.o_proj.weight.ds_tensor.dtype == torch.float32
 
     def test_prefixes_and_renames(self, tmp_path, route):
@@ -203,12 +208,40 @@ class TestLoad(DistributedTest):
         torch.manual_seed(dist.get_rank())
         model, info = load(route, folder, AutoModelForSequenceClassification, **options)
         assert info == AutoModelForSequenceClassification.from_pretrained(folder, **options)[1]
-        assert (info["missing_keys"], info["unexpected_keys"]) == ({gone}, {"stray"})
+        assert (set(info["missing_keys"]), set(info["unexpected_keys"])) == ({gone}, {"stray"})
         got, want = whole_weights(model), whole_weights(reference)
         for name in (gone, "score.weight"):
             assert got.pop(name).std().item() == pytest.approx(0.2, rel=0.2)
             del want[name]
         torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+    def test_a_missing_bias_leaves_its_weight_and_gathers_no_other(self, tmp_path, route):
+        reference = tiny_model(hidden_size=128, intermediate_size=1024)
+        folder = saved(reference, tmp_path)
+        rewrite(folder, lambda old: {key: old[key] for key in old if "0.self_attn.k_proj.bias" not in key})
+        with counted_traffic() as traffic:
+            model = load(route, folder, ignore_mismatched_sizes=True)
+        assert_loaded(model, reference)
+        assert traffic["sent"] < reference.model.layers[0].mlp.up_proj.weight.nbytes
+
+    @pytest.mark.skipif(not before("5"), reason="transformers 5 initialises after it has loaded")
+    def test_an_initialisation_that_replaces_a_stored_weight(self, tmp_path, route):
+
+        class Replacing(transformers.Qwen2ForCausalLM):
+
+            def _init_weights(self, module):
+                super()._init_weights(module)
+                if module is self:
+                    self.model.norm.weight = nn.Parameter(torch.zeros(32))
+
+        folder = saved(tiny_model(), tmp_path)
+        rewrite(folder, lambda old: {key: old[key] for key in old if "lm_head" not in key})
+        assert_same_weights(load(route, folder, Replacing).model, tiny_model().model)
+
+    def test_a_tied_head_with_a_bias(self, tmp_path, route):
+        reference = tiny_model("phi", tie_word_embeddings=True)
+        reference.lm_head.bias.data.normal_()
+        assert_loaded(load(route, saved(reference, tmp_path)), reference)
 
     def test_a_missing_table_that_the_model_computes(self, tmp_path, route):
         config = transformers.DistilBertConfig(vocab_size=9,
@@ -276,6 +309,11 @@ class FromConfig:
             name, config=model.config, **options)
 
 
+def opens_a_lone_file_first(route):
+    """Whether transformers checks a model.safetensors before any of DeepSpeed's code has run."""
+    return before("5") and route == "hf_config"
+
+
 @each_route
 class TestBadFiles(DistributedTest):
     reuse_dist_env = True
@@ -283,17 +321,19 @@ class TestBadFiles(DistributedTest):
     def assert_refused(self, route, folder, *words):
         hooks = dict(vars(transformers.PreTrainedModel))
         with pytest.raises(RuntimeError, match=".*".join(re.escape(str(word)) for word in words)):
-            load(route, folder, dtype=torch.float32)
+            load(route, folder, **in_dtype(torch.float32))
         assert vars(transformers.PreTrainedModel) == hooks and gc.isenabled()
 
     @pytest.mark.parametrize("ranks", [[0, 1], [1]])
     def test_a_truncated_file(self, tmp_path, route, ranks):
+        shard_size = "40KB" if opens_a_lone_file_first(route) else "1GB"
         folder = tmp_path / str(dist.get_rank())
-        shutil.copytree(saved(tiny_model(), tmp_path / "good"), folder)
-        path = folder / "model.safetensors"
+        shutil.copytree(saved(tiny_model(), tmp_path / "good", max_shard_size=shard_size), folder)
+        path = max(folder.glob("*.safetensors"))
+        last = max(stored_tensors.index(str(path)).values(), key=lambda tensor: tensor.offset).key
         if dist.get_rank() in ranks:
             path.write_bytes(path.read_bytes()[:-1])
-        self.assert_refused(route, folder, "model.safetensors is truncated", "model.norm.weight")
+        self.assert_refused(route, folder, f"{path.name} is truncated", last)
 
     @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
     @pytest.mark.parametrize("content", [b"", b"PK\x03\x04", b"version https://git-lfs.github.com/spec/v1\n"])
@@ -302,17 +342,31 @@ class TestBadFiles(DistributedTest):
             if writes:
                 tiny_config().save_pretrained(tmp_path)
                 (tmp_path / name).write_bytes(content)
-        self.assert_refused(route, tmp_path, tmp_path / name)
+        if opens_a_lone_file_first(route) and name == "model.safetensors":
+            with pytest.raises(safetensors.SafetensorError):
+                load(route, tmp_path)
+        else:
+            self.assert_refused(route, tmp_path, tmp_path / name)
 
     def test_a_wrong_shape(self, tmp_path, route):
         folder = saved(tiny_model(), tmp_path)
         rewrite(folder, lambda weights: {**weights, "lm_head.weight": weights["lm_head.weight"].t().contiguous()})
         self.assert_refused(route, folder, "size mismatch for lm_head.weight", folder / "model.safetensors", (32, 96))
 
+    @since("5", "fused experts")
     def test_a_missing_expert(self, tmp_path, route):
         folder = saved(tiny_model("mixtral", num_local_experts=3), tmp_path)
         rewrite(folder, lambda old: {key: old[key] for key in old if "0.block_sparse_moe.experts.1.w2" not in key})
         self.assert_refused(route, folder, "layers.0.mlp.experts.down_proj", folder / "model.safetensors")
+
+    @pytest.mark.skipif(not before("5"), reason="transformers 5 has dropped these options")
+    @pytest.mark.parametrize("option, advice", [("from_tf", "TensorFlow.*save_pretrained"),
+                                                ("torchscript", "torchscript=False")])
+    def test_options_that_shards_cannot_serve(self, tmp_path, route, option, advice):
+        folder = saved(tiny_model(tie_word_embeddings=True), tmp_path)
+        (folder / "tf_model.h5").touch()
+        with pytest.raises(ValueError, match=advice):
+            load(route, folder, **{option: True})
 
     def test_a_read_error_on_one_rank(self, tmp_path, route):
         folder, read = saved(tiny_model(), tmp_path), stored_tensors.StoredTensor._read
@@ -323,7 +377,8 @@ class TestBadFiles(DistributedTest):
             read(tensor, file, out)
 
         with mock.patch.object(stored_tensors.StoredTensor, "_read", fail):
-            self.assert_refused(route, folder, "rank 1", "lm_head.weight", "model.safetensors", "Input/output error")
+            self.assert_refused(route, folder, "rank 1", ".weight cannot be read", "model.safetensors",
+                                "Input/output error")
 
     @pytest.mark.parametrize("rank_1_has", ["the_files", "no_files", "other_weights"])
     def test_nodes_that_see_different_files(self, tmp_path, route, rank_1_has):
@@ -346,6 +401,20 @@ class TestGroups(DistributedTest):
         with pytest.raises(Exception, match="nowhere" if dist.get_rank() else "(?s)rank 1 .*nowhere.*shared storage"):
             load("block", folder)
         assert_loaded(load("block", tmp_path), tiny_model())
+
+    @each_route
+    def test_a_transformers_without_a_hook(self, tmp_path, route):
+        folder, base = saved(tiny_model(), tmp_path), transformers.PreTrainedModel
+        hooks = dict(vars(base))
+        with mock.patch.object(base, "_initialize_missing_keys"):
+            del base._initialize_missing_keys
+            with pytest.raises(RuntimeError, match=f"_missing_keys, which transformers {transformers.__version__} "):
+                load(route, folder)
+        with mock.patch.object(base, "_load_pretrained_model", staticmethod(lambda model, everything_else: None)):
+            with pytest.raises(RuntimeError, match=r"_load_pretrained_model\(model, state_dict.*4.57.6.*pip install"):
+                load(route, folder)
+        assert vars(base) == hooks
+        assert_loaded(load(route, folder), tiny_model())
 
     @pytest.mark.world_size(4)
     def test_groups_smaller_than_the_world(self, tmp_path):

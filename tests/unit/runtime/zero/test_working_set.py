@@ -4,6 +4,7 @@
 """Code inside zero.Init uses sharded parameters as it would in plain PyTorch."""
 
 import copy
+import sys
 import weakref
 
 import peft
@@ -302,7 +303,8 @@ class TestMemory(DistributedTest):
 
 def snapshot():
     owners = [torch, torch.Tensor, nn.Module, nn.Linear, nn.Parameter, nn.functional, nn.init, zero]
-    owners += [transformers.PreTrainedModel, transformers.modeling_utils, transformers.core_model_loading]
+    owners += [transformers.PreTrainedModel, transformers.modeling_utils]
+    owners += filter(None, [sys.modules.get("transformers.core_model_loading")])
     hooks = dict(nn.modules.module._global_parameter_registration_hooks)
     return [dict(vars(owner)) for owner in owners], hooks, torch._C._len_torch_function_stack()
 

@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""transformers 4's loader, run on tensors without values. It renames and reports, and the reading comes afterwards."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Collection
+from typing import Any, NoReturn
+from unittest import mock
+
+import torch
+
+from deepspeed.runtime.zero.utils import is_zero_param
+
+from .loading import is_sharded_load, refuse_mismatches, size_mismatch, told_of_zero3
+from .names import MODELING
+from .ties import tied_weights
+
+HOOKS = {
+    (MODELING, "PreTrainedModel._load_pretrained_model"): "model state_dict checkpoint_files",
+    (MODELING, "PreTrainedModel._initialize_missing_keys"): "self",
+    (MODELING, "PreTrainedModel._initialize_weights"): "self module",
+    (MODELING, "PreTrainedModel._load_from_tf"): "model",
+    (MODELING, "PreTrainedModel._load_from_flax"): "model",
+    (MODELING, "_load_state_dict_into_zero3_model"): "model_to_load state_dict",
+}
+
+
+def replacements(base: Any, weights: Any, when_done: Callable[[], None]) -> dict[str, Any]:
+    """For methods of `base`, which is PreTrainedModel."""
+
+    def replace(name: str, ours: Callable) -> classmethod:
+        theirs = vars(base)[name].__func__
+
+        @functools.wraps(theirs)
+        def choose(cls: type, *args: Any, **kwargs: Any) -> Any:
+            method = functools.partial(theirs, cls)
+            arguments = inspect.signature(method).bind(*args, **kwargs).arguments
+            try:
+                if is_sharded_load(arguments["model"], arguments.get("hf_quantizer") is not None):
+                    return ours(method, arguments)
+                return method(*args, **kwargs)
+            finally:
+                when_done()
+
+        return classmethod(choose)
+
+    methods: dict[str, Callable] = dict(_load_pretrained_model=functools.partial(_load, weights),
+                                        _load_from_tf=_refuse_other_frameworks,
+                                        _load_from_flax=_refuse_other_frameworks)
+    return {name: replace(name, ours) for name, ours in methods.items()}
+
+
+def _refuse_other_frameworks(*_: Any) -> NoReturn:
+    raise ValueError("A TensorFlow or Flax checkpoint cannot be loaded into ZeRO-3 shards. Load it once without "
+                     "DeepSpeed, and call save_pretrained.")
+
+
+def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
+    model = arguments["model"]
+    if getattr(model.config, "torchscript", False) and tied_weights(model):
+        raise ValueError("With torchscript=True transformers copies tied weights, and cannot copy a ZeRO-3 shard. "
+                         "Pass torchscript=False to from_pretrained.")
+    load_file = functools.partial(sys.modules[MODELING].load_state_dict,
+                                  weights_only=arguments.get("weights_only", True))
+    with weights.reading(arguments["checkpoint_files"], arguments["state_dict"], load_file) as tensors:
+        report, stored = _match(load, arguments, tensors)
+        state = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if torch.is_tensor(tensor)}
+        stored = {name: stored[name] for name in state if name in stored}
+        refuse_mismatches([
+            size_mismatch(name, tensor, tensor.outline.shape, state[name].shape) for name, tensor in stored.items()
+            if tensor.outline.shape != state[name].shape
+        ])
+        # A tied weight is read once. If both are stored, the one that the other is tied to counts.
+        copies, chosen = tied_weights(model), {}
+        for name in sorted(stored, key=lambda name: name in copies):
+            chosen.setdefault(id(state[name]), name)
+        missing = {name for name, tensor in state.items() if id(tensor) not in chosen}
+        # This comes first, since a module's initialisation overwrites all its weights and not only the missing ones.
+        with weights.touching():
+            _initialize(model, missing)
+        # It may have replaced some of them.
+        state = model.state_dict(keep_vars=True)
+        # In the files' order, which a disk reads fastest.
+        place = {key: number for number, key in enumerate(tensors)}
+        for name in sorted(chosen.values(), key=lambda name: place[stored[name].key]):
+            if is_zero_param(target := state[name]):
+                weights.write(target, stored[name])
+            else:
+                target.data = stored[name].whole().to(weights.device, target.dtype)
+    with weights.completing(model, missing):
+        return report
+
+
+def _match(load: Callable, arguments: dict[str, Any], tensors: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """What `load` returns, and the stored tensors by their names in the model."""
+    model, stored = arguments["model"], {}
+    outlines = {key: torch.empty_like(tensor.outline, device="meta") for key, tensor in tensors.items()}
+    by_outline = {id(outlines[key]): tensor for key, tensor in tensors.items()}
+
+    def note(part: Any, renamed: dict[str, torch.Tensor]) -> list[str]:
+        prefix = "" if part is model else f"{model.base_model_prefix}."
+        stored.update({prefix + name: by_outline[id(outline)] for name, outline in renamed.items()})
+        return []
+
+    # zero.Init has seen to the modules that are kept in fp32.
+    changes = dict(state_dict=outlines, checkpoint_files=None, sharded_metadata=None, keep_in_fp32_regex=None)
+    with (mock.patch.object(sys.modules[MODELING], "_load_state_dict_into_zero3_model",
+                            note), mock.patch.object(model, "_initialize_missing_keys", lambda *_: None)):
+        return load(**{**arguments, **changes}), stored
+
+
+@torch.no_grad()
+def _initialize(model: Any, missing: Collection[str]) -> None:
+    """Only the modules that hold a missing tensor. transformers would gather them all at once, and others too."""
+    holders = {name.rsplit(".", depth)[0] for name in missing for depth in range(1, name.count(".") + 1)}
+    for name, module in model.named_modules():
+        if not (name in holders if name else missing):
+            module._is_hf_initialized = True
+    with told_of_zero3(False):
+        if hasattr(model, "initialize_weights"):
+            model.initialize_weights()
+        else:
+            model.apply(model._initialize_weights)
