@@ -92,11 +92,23 @@ def mask_kind(name: str) -> str | None:
 
 def splits_at_gaps(backbone: Any, inputs: dict) -> bool:
     """Whether, given no mask, the model takes a jump forward in the positions for the start of a document."""
+    if _mask_registry() is None:
+        return False
     config, use_cache = getattr(backbone, "config", None), inputs.get("use_cache")
     if use_cache is None:
         use_cache = getattr(config, "use_cache", False)
     checkpoints = getattr(backbone, "gradient_checkpointing", False) and backbone.training and torch.is_grad_enabled()
     return mask_kind(implementation(config) or "") != "flash" and (checkpoints or not use_cache)
+
+
+def tells_its_window(config: Any, kwargs: dict) -> bool:
+    """Whether the arguments of a layer's attention function say which sliding window it has."""
+    if "sliding_window" not in kwargs:
+        return False
+    if kwargs["sliding_window"] or _mask_registry() is not None or mask_kind(implementation(config) or "") == "flash":
+        return True
+    # One mask serves all layers, and has the config's window even where a layer names none, unless the layers differ.
+    return getattr(config, "cache_implementation", None) == "hybrid"
 
 
 def is_stock_sdpa(function: Callable) -> bool:

@@ -131,7 +131,7 @@ def mask_from_arguments(module: nn.Module, query_BHsD: torch.Tensor, own_mask: A
         unmasked = "attention_mask" in tag.made or "attention_mask" not in inputs
         gaps_split = unmasked and hf_attention.splits_at_gaps(module, kwargs)
         tag.layout = Layout.gather(tag.group, len(query_BHsD), kwargs["position_ids"], inputs, gaps_split=gaps_split)
-    untold = ["attention_chunk_size"] + ([] if "sliding_window" in kwargs else ["sliding_window"])
+    untold = ["attention_chunk_size"] + ([] if hf_attention.tells_its_window(config, kwargs) else ["sliding_window"])
     if any(0 < (getattr(config, key, None) or 0) < tag.layout.length for key in untold):
         _refuse_unregistered(name)
     causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
