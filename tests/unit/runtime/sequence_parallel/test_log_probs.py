@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """deepspeed.sequence_parallel_log_probs."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -14,6 +16,7 @@ from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, assert_same_update, device, engine_config, engine_step, packed_batch,
                          padded_batch, plain_step, random_batch, tiny_model)
 from unit.util import TensorsMade, logged_warnings
+from unit.versions import keeping_documents_apart
 
 from . import scripts
 
@@ -102,7 +105,7 @@ class TestValues(DistributedTest):
     def test_soft_capped_packed_and_tempered(self):
         batch = packed_batch(0, [5, 18], [20, 3])
         model = tiny_model("gemma3_text", head_dim=8, final_logit_softcapping=2.0).to(device())
-        want = nn.functional.pad(plain_log_probs(model, batch, 0.7), (0, 1))
+        want = nn.functional.pad(plain_log_probs(keeping_documents_apart(copy.deepcopy(model)), batch, 0.7), (0, 1))
         engine = scripts.block_engine(model, keys=TILES)
         (mine, ) = engine.shard_loader(scripts.on_rank_0(batch))
         torch.testing.assert_close(sequence_parallel_log_probs(engine, mine, temperature=0.7), want)

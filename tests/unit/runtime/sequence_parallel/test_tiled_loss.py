@@ -21,6 +21,7 @@ from unit.common import DistributedTest
 from unit.oracle import (VOCABULARY, assert_same_step, assert_same_update, device, engine_step, model_loss,
                          packed_batch, plain_step, random_batch, tiny_model, token_mean)
 from unit.util import TensorsMade, logged_warnings
+from unit.versions import keeping_documents_apart
 
 from . import scripts
 
@@ -52,7 +53,7 @@ class TestExact(DistributedTest):
     @pytest.mark.parametrize("model", MODELS)
     def test_with_no_more_logits_than_a_tile(self, model, stage):
         batch = packed_batch(0, [11, 13], [3, 21])
-        want = plain_step(MODELS[model](), [batch])
+        want = plain_step(keeping_documents_apart(MODELS[model]()), [batch])
         engine = scripts.block_engine(MODELS[model](), stage, keys=TILES)
         with TensorsMade() as seen:
             got = engine_step(engine, [batch], scripts.through_the_block)
