@@ -22,7 +22,8 @@ CONFIG = dict(train_micro_batch_size_per_gpu=1, bf16=dict(enabled=True), zero_op
 
 
 def from_pretrained(folder: Path) -> Any:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    key = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **{key: torch.bfloat16})
 
 
 def with_hf_config(folder: Path) -> Any:
