@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 RANKS ?= 2
 SOURCES = $(shell find setup.py fork deepspeed examples benchmarks tests -name '*.py')
 
-.PHONY: setup demo test test-install lint format
+.PHONY: setup demo test test-install test-versions lint format
 
 # Inside the tree, so that deleting build/ leads to a new install.
 INSTALLED := build/tree/.installed
@@ -38,6 +38,25 @@ test: setup
 
 test-install: setup
 	bash tests/check_install.sh
+
+# Older releases of transformers, each in a folder of its own that goes before .venv on the path.
+VERSIONS ?= $(basename $(notdir $(wildcard requirements/versions/*.txt)))
+VERSION_TESTS ?= tests/unit/runtime/zero $(wildcard tests/unit/runtime/test_config_*.py) \
+	$(patsubst %,tests/unit/runtime/sequence_parallel/test_%.py,loss loss_graph training_step sliced_inputs \
+		tiled_loss log_probs)
+
+# The pytest plugin that .venv lists for huggingface_hub is not in its older release.
+test-versions: setup $(VERSIONS:%=build/versions/%/.installed)
+	@failed=; for version in $(VERSIONS); do \
+		echo "transformers $$version"; \
+		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
+			$(BIN)/python -m pytest $(VERSION_TESTS) $(ARGS) || failed="$$failed $$version"; \
+	done; test -z "$$failed" || { echo "Failed with transformers$$failed"; exit 1; }
+
+build/versions/%/.installed: requirements/versions/%.txt | setup
+	rm -rf $(@D)
+	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	@touch $@
 
 lint: setup
 	$(BIN)/ruff check .

@@ -15,6 +15,7 @@ from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, padded_batch, plain_step,
                          random_batch, sgd_engine, tiny_config, tiny_model)
 from unit.util import logged_warnings
+from unit.versions import before, keeping_documents_apart
 
 from . import scripts
 from .scripts import my_slice
@@ -171,6 +172,9 @@ class TestExact(DistributedTest):
 
     def test_the_whole_mask_beside_a_slice(self):
         batches = [padded_batch(0, "...." + "x" * 20)]
+        if before("4.53"):
+            # There, padding that has nothing before it attends to the whole row, future included.
+            batches[0]["labels"][:, :5] = -100
         want = plain_step(tiny_model(), batches)
 
         def script(engine, batch):
@@ -190,11 +194,12 @@ class TestExact(DistributedTest):
             seen = mine["attention_mask"].bool()[:, None, None].expand(-1, 1, 12, -1).tril()
             return engine(**{**mine, "attention_mask": torch.where(seen, 0.0, -1e9) if additive else seen}).loss
 
-        assert_same_step(engine_step(scripts.ulysses_engine(tiny_model(), engine_config(0)), batches, script), want)
+        engine = scripts.ulysses_engine(tiny_model(sliding_window=None), engine_config(0))
+        assert_same_step(engine_step(engine, batches, script), want)
 
     def test_compiled(self):
         batches = [packed_batch(0, [5, 12, 7])]
-        want = plain_step(tiny_model(), batches)
+        want = plain_step(keeping_documents_apart(tiny_model()), batches)
         engine = scripts.ulysses_engine(tiny_model(), engine_config(0))
         engine.compile(backend="aot_eager")
         assert_same_step(engine_step(engine, batches, scripts.all_hand_sliced), want)
