@@ -20,7 +20,7 @@ from fork import ForkError  # noqa: E402
 from fork.release import LOCAL_VERSION, PINNED  # noqa: E402
 from fork.tree import Fork  # noqa: E402
 
-HUGGING_FACE = ["transformers>=4.51.3,!=5.0.*", "accelerate"]
+HUGGING_FACE = ["transformers>=4.51.3", "accelerate"]
 EXTRAS = {"hf": HUGGING_FACE, "gpu": [*HUGGING_FACE, "flash-attn"]}
 EDITABLE = bool({"editable_wheel", "develop"} & set(sys.argv))
 setup = setuptools.setup

@@ -7,7 +7,6 @@ Its ZeRO-3 loader has none of those, and sends every weight from rank 0.
 """
 
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,7 +27,8 @@ HOOKS = {
     (MODELING, "PreTrainedModel._load_pretrained_model"): "model state_dict checkpoint_files load_config",
     (MODELING, "PreTrainedModel._finalize_model_loading"): "model load_config loading_info",
     (MODELING, "PreTrainedModel._initialize_missing_keys"): "self",
-    (_CORE, "convert_and_load_state_dict_in_model"): "model state_dict load_config",
+    (MODELING, "_tied_params_are_equal"): "source target",
+    (_CORE, "convert_and_load_state_dict_in_model"): "model state_dict load_config disk_offload_index",
     (_CORE, "set_param_for_module"): "model target_name param_value loading_info",
     (_CORE, "WeightConverter.materialize_tensors"): "self",
 }
@@ -111,10 +111,7 @@ def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: An
           tensors, patterns.compiled_on_use(), mock.patch.object(core, "set_param_for_module", place),
           mock.patch.object(core.WeightConverter, "materialize_tensors", read_for_conversion)):
         unread = {key: _Unread(tensor) for key, tensor in tensors.items()}
-        convert = core.convert_and_load_state_dict_in_model
-        # Earlier releases have no default for it.
-        no_plan = dict.fromkeys({"tp_plan"} & inspect.signature(convert).parameters.keys())
-        loading_info, offload_index = convert(model, unread, load_config, **no_plan)
+        loading_info, offload_index = core.convert_and_load_state_dict_in_model(model, unread, load_config)
         if loading_info.conversion_errors:
             name, error = next(iter(loading_info.conversion_errors.items()))
             folder = load_config.pretrained_model_name_or_path
@@ -133,8 +130,7 @@ def _finalizing(weights: Any, model: Any, loading_info: Any) -> Iterator[None]:
             model.initialize_weights()
 
     vars(model)["_initialize_missing_keys"] = initialize_missing
-    # Releases without this function call torch.equal, which gathers the pair and is right too.
-    comparing = mock.patch.object(sys.modules[MODELING], "_tied_params_are_equal", weights.are_equal, create=True)
+    comparing = mock.patch.object(sys.modules[MODELING], "_tied_params_are_equal", weights.are_equal)
     try:
         with weights.completing(model, loading_info.missing_and_mismatched()), comparing:
             yield
