@@ -22,7 +22,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from deepspeed.verify.checks import verify
 from deepspeed.verify.ranks import Ranks
-from deepspeed.verify.report import EXACT, FAILED, MISMATCH, REFUSED, UNBUILT, Check
+from deepspeed.verify.report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check
 from deepspeed.verify.settings import make_settings
 from deepspeed.verify.small_model import describe
 
@@ -37,8 +37,8 @@ PAGE = """# Architectures
 on the default config of each of the {total} causal language models in transformers {version}: ZeRO-3 and an SP size
 of 2 on {backend}, with the tiled loss, and with tiled MLPs and the router loss where the model has them.
 
-| Exact | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
-|---|---|---|---|---|---|
+| Exact | Exact but for a batch not tried | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
+|---|---|---|---|---|---|---|
 | {counts} | {largest:.0e} |
 
 [Models](models.md#what-is-refused) explains the refusals. A type that was not built small is not known to be right or
@@ -68,11 +68,7 @@ def worst_check(model_type: str, ranks: Ranks) -> Check:
     report = verify(config, make_settings(CONFIG, 2, None), ranks)
     if any("tiled_mlp" in (check.reason or "") for check in report.checks):
         report = verify(config, make_settings({**CONFIG, "sequence_parallel": {"size": 2}}, 2, None), ranks)
-    worst = max((check for check in report.checks if check.result == report.result),
-                key=lambda check: check.error or 0)
-    if worst.result == EXACT and len(report.checks) < 6:
-        worst.reason = " ".join(note.partition(". ")[0] + "." for note in report.notes if note.startswith("No "))
-    return worst
+    return max((check for check in report.checks if check.result == report.result), key=lambda check: check.error or 0)
 
 
 def cause(model_type: str, check: Check) -> str:
@@ -90,14 +86,14 @@ def page(checks: dict[str, Check], backend: str) -> str:
     groups = defaultdict(list)
     for model_type, check in sorted(checks.items()):
         groups[check.result, cause(model_type, check)].append(model_type)
-    order = (MISMATCH, FAILED, EXACT, REFUSED, UNBUILT)
+    order = (MISMATCH, FAILED, EXACT, NOT_TRIED, REFUSED, UNBUILT)
     rows = sorted(groups.items(), key=lambda group: (order.index(group[0][0]), -len(group[1]), group[0][1]))
     return PAGE.format(total=len(checks),
                        version=transformers.__version__,
                        backend=backend,
                        largest=largest,
                        counts=" | ".join(
-                           str(counts[result]) for result in (EXACT, REFUSED, UNBUILT, MISMATCH, FAILED)),
+                           str(counts[result]) for result in (EXACT, NOT_TRIED, REFUSED, UNBUILT, MISMATCH, FAILED)),
                        rows="\n".join(f"| {result} | {why} | {', '.join(names)} |" for (result, why), names in rows))
 
 

@@ -42,9 +42,9 @@ def documents_of(packed: dict) -> list[dict]:
 
 
 @torch.no_grad()
-def documents_see_each_other(model: Any, packed: dict) -> bool:
+def documents_see_each_other(model: Any, packed: dict, **options: Any) -> bool:
     ids = packed["input_ids"].clone()
     ids[:, :5] = ids[:, :5].flip(1)
-    first, second = (model(input_ids=tokens, position_ids=packed["position_ids"]).logits[:, 9:]
+    first, second = (model(input_ids=tokens, position_ids=packed["position_ids"], **options).logits[:, 9:]
                      for tokens in (packed["input_ids"], ids))
     return bool((first - second).norm() > 1e-5 * first.norm())

@@ -17,7 +17,7 @@ from . import batches as made
 from .oracle import (FLOOR, LEARNING_RATE, TOLERANCE, Step, Weights, labelled_tokens, model_loss, plain_step,
                      relative_errors, token_mean, whole_weights)
 from .ranks import Ranks, Stop
-from .report import EXACT, FAILED, MISMATCH, REFUSED, UNBUILT, Check, Report
+from .report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check, Report
 from .settings import Settings
 from .small_model import CannotBuild, Loader, describe, write_small_model
 from .trial import Trial, run_trial
@@ -52,15 +52,22 @@ class _Comparison:
 
     def __init__(self, trial: Trial, config: Any, seed: int, report: Report) -> None:
         self._trial, self._seed, self._report = trial, seed, report
-        self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out)
+        # Flex attention takes no narrower heads.
+        head_width = 8 if report.backend == "gloo" else 16
+        self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
+        self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out, head_width)
         text = models.text_config(self._model.config)
         if trial.attention is None and self._model.config._attn_implementation == "eager" and report.backend != "gloo":
             trial.attention = "flex_attention" if getattr(self._model, "_supports_flex_attn", False) else None
         report.small_model = (
             f"{self._model.num_parameters():,} parameters, {getattr(text, 'num_hidden_layers', '?')} "
             f"layers, {trial.attention or self._model.config._attn_implementation} attention")
+        if trial.attention is None and self._model.config._attn_implementation == "eager" and getattr(
+                self._model, "_supports_flex_attn", False) and report.sp_size > 1:
+            report.notes.append("This model has no sdpa, so it can be checked under SP only on GPUs.")
         if not trial.training:
-            report.notes.append("It ran in eval mode, since this model draws random numbers in training.")
+            report.notes.append("It ran in eval mode, since this model draws random numbers in training. "
+                                "No layer is checkpointed there.")
 
     def _try_out(self, model: Any) -> None:
         """Also finds the mode in which the model is not random."""
@@ -91,8 +98,8 @@ class _Comparison:
             try:
                 want = self._plain(kind, batches)
             except Exception as error:
-                self._report.notes.append(
-                    f"No {kind} batch was tried, since plain PyTorch fails on it. {describe(error)}")
+                steps.append(Check(kind, NOT_TRIED,
+                                   reason=f"Plain PyTorch fails on a {kind} batch. {describe(error)}"))
                 continue
             if (stop := ranks.run(run_trial, self._trial, batches, not save)) is not None:
                 steps.append(_stopped(kind, stop))
@@ -103,8 +110,7 @@ class _Comparison:
             steps.append(self._judge_step(kind, results, want))
             if not save:
                 load, save = [self._judge_load(results)], [self._judge_save(results[0]["trained"])]
-        self._report.checks += [*load, *steps, *save
-                                ] or [Check("build", UNBUILT, reason="Plain PyTorch fails on every batch.")]
+        self._report.checks += [*load, *steps, *save]
 
     def _plain(self, kind: str, batches: list[dict]) -> Step:
         settings, model, loss_of = self._trial.settings, copy.deepcopy(self._model), model_loss
@@ -115,6 +121,10 @@ class _Comparison:
             self._report.notes.append(note +
                                       (". SP does not, so it was compared with each one alone." if settings.sp_size >
                                        1 else ", and so does this set-up."))
+        elif kind == "packed" and settings.sp_size == 1 and self._uses_cache and made.documents_see_each_other(
+                model, batches[0], use_cache=True):
+            self._report.notes.append(
+                "Pass use_cache=False, as Trainer does. With this model's default, packed documents see each other.")
         weights = list(map(labelled_tokens, batches)) if settings.has_block else None
         step = plain_step(model, batches, loss_of, lr=LEARNING_RATE, weights=weights)
         if not math.isfinite(step.grad_norm or 0):
@@ -135,7 +145,7 @@ class _Comparison:
         check = _same("load", [result["loaded"] for result in results], want)
         shard = sum(-(-tensor.numel() // settings.ranks) for tensor in want.values())
         held = max(result["held"] for result in results)
-        if settings.stage == 3 and held > shard and settings.config["zero_optimization"].get("mics_shard_size", 0) < 1:
+        if settings.stage == 3 and held > shard:
             return Check("load", MISMATCH, reason=f"A rank held {held:,} weights, and its shard has {shard:,}.")
         return check
 

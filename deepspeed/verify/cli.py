@@ -4,7 +4,9 @@
 """Will this set-up train correctly? Trains a small model of the same kind under it, beside plain PyTorch."""
 
 import argparse
+import functools
 import sys
+import traceback
 import warnings
 from contextlib import redirect_stdout
 from typing import Any
@@ -13,7 +15,7 @@ from deepspeed.runtime.config_input import DeepSpeedConfigError, precision_is_au
 
 from .footprint import footprint
 from .ranks import Ranks, backend_for
-from .report import EXIT_CODES, Report
+from .report import EXIT_CODES, FAILED, Report
 from .settings import Settings, make_settings
 
 
@@ -33,7 +35,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--config", required=True, help="the DeepSpeed config file")
     add("--ranks", type=_count, help="how many to run. By default the SP size, and at least 2.")
     add("--sp-size", type=_count, help="the SP size, if Trainer or your script sets it, or to override the config's")
-    add("--job-ranks", type=_count, help="the ranks of the real job, for its memory. By default --ranks.")
+    add("--job-ranks",
+        type=_count,
+        help="the ranks of the real job, for its memory and batch sizes. By default --ranks.")
     add("--attention", help="an attn_implementation that works in fp32. By default sdpa where the model has it.")
     add("--checkpointing", action="store_true", help="turn on activation checkpointing")
     add("--trust-remote-code", action="store_true", help="run the model's own code, as transformers does")
@@ -50,12 +54,17 @@ def main(arguments: list[str] | None = None) -> int:
         warnings.simplefilter("ignore")
         try:
             given = read_config(options.config)
-            count = make_settings(given, options.ranks, options.sp_size).ranks
-            settings = make_settings(given, count, options.sp_size, on_gpus=backend_for(count) != "gloo")
+            make = functools.partial(make_settings, given, options.ranks, options.sp_size, job_ranks=options.job_ranks)
+            settings = make(on_gpus=backend_for(make().ranks) != "gloo")
             config = _model_config(options)
         except (DeepSpeedConfigError, ValueError, OSError, ImportError) as error:
             parser.exit(2, f"ds_verify: {error}\n")
-        report = _check(config, given, settings, options)
+        try:
+            report = _check(config, given, settings, options)
+        except Exception:
+            # Python's own exit code would read as a mismatch.
+            traceback.print_exc()
+            return EXIT_CODES[FAILED]
     print(report.as_json() if options.json else report.as_text())
     return EXIT_CODES[report.result]
 
@@ -84,11 +93,15 @@ def _check(config: Any, given: dict, settings: Settings, options: argparse.Names
                         attention=options.attention,
                         checkpointing=options.checkpointing)
     if report.small_model is not None:
-        is_16_bit = any((settings.own.get(key) or {}).get("enabled") for key in ("fp16", "bf16", "bfloat16"))
+        is_16_bit = settings.own.float16_config.enabled or settings.own.bfloat16_config.enabled
         if precision_is_auto(given):
             is_16_bit = True
             report.notes.append('The memory takes "auto" precision for 16 bits.')
-        report.parameters = Loader.of(config, options.trust_remote_code).new(config, "meta").num_parameters()
+        report.parameters = Loader.of(config,
+                                      options.trust_remote_code).new(config, "meta",
+                                                                     attn_implementation="eager").num_parameters()
+        if getattr(config, "quantization_config", None):
+            report.notes.append("The memory is that of training all weights, unquantized.")
         report.job_ranks = options.job_ranks or settings.ranks
         report.memory_per_rank = footprint(report.parameters, settings.own, report.job_ranks, is_16_bit=is_16_bit)
     return report

@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """What the full model's weights, gradients and optimizer state take on each rank."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 # Numbers of fp32 state for each parameter. Any other optimizer is counted as Adam.
 _STATES = {"sgd": 1, "lion": 1, "adagrad": 1}
@@ -14,24 +14,28 @@ class Part(NamedTuple):
     place: str
 
 
-def footprint(parameters: int, config: dict, ranks: int, *, is_16_bit: bool) -> dict[str, Part]:
-    """It leaves out activations, buckets and the layers that ZeRO-3 has gathered."""
-    zero = config.get("zero_optimization") or {}
-    zero = zero if isinstance(zero, dict) else {"stage": 1}
-    stage, width = zero.get("stage", 0), 2 if is_16_bit else 4
-    states = _STATES.get(str((config.get("optimizer") or {}).get("type")).lower(), 2)
-    # ZeRO steps on an fp32 copy. Below stage 3 that of an fp32 model is a second one too.
-    states += is_16_bit or stage > 0
+def footprint(parameters: int, config: Any, ranks: int, *, is_16_bit: bool) -> dict[str, Part]:
+    """`config` is a DeepSpeedConfig. Activations, buckets and the layers that ZeRO-3 has gathered are left out."""
+    zero, width = config.zero_config, 2 if is_16_bit else 4
+    # ZeRO steps on an fp32 copy, also of an fp32 model.
+    states = _STATES.get(str(config.optimizer_name).lower(), 2) + (is_16_bit or zero.stage > 0)
 
-    def part(each: int, sharded_from: int, offload: str) -> Part:
-        device = (zero.get(offload) or {}).get("device") if stage >= sharded_from else None
-        count = -(-parameters // ranks) if stage >= sharded_from else parameters
-        return Part(count * each, {"cpu": "host", "nvme": "NVMe"}.get(device or "", "device"))
+    def part(each: float, sharded_from: int, offload: Any) -> Part:
+        if zero.stage < sharded_from:
+            return Part(int(parameters * each), "device")
+        place = {"cpu": "host", "nvme": "NVMe"}.get(offload.device if offload else "", "device")
+        return Part(int(-(-parameters // ranks) * each), place)
 
-    gradients = part(width, 2, "offload_optimizer")
-    return {
-        "weights": part(width, 3, "offload_param"),
-        # Offloaded, they are kept in fp32.
-        "gradients": gradients if gradients.place == "device" else part(4, 2, "offload_optimizer"),
-        "optimizer": part(4 * states, 1, "offload_optimizer")
+    is_offloaded = part(0, 2, zero.offload_optimizer).place != "device"
+    offloaded_share = zero.offload_optimizer.ratio if is_offloaded and zero.stage == 3 else 1
+    parts = {
+        "weights": part(width, 3, zero.offload_param),
+        "gradients": part(4 if is_offloaded or config.grad_accum_dtype == "fp32" else width, 2,
+                          zero.offload_optimizer),
+        "optimizer": part(4 * states * offloaded_share, 1, zero.offload_optimizer)
     }
+    if offloaded_share < 1:
+        parts["rest of the optimizer"] = part(4 * states * (1 - offloaded_share), 1, None)
+    if zero.stage == 3 and zero.zero_hpz_partition_size > 1:
+        parts["hpZ's weights"] = Part(parameters * width // zero.zero_hpz_partition_size, "device")
+    return parts

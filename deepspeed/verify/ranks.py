@@ -13,6 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,7 +60,9 @@ class Ranks:
         if not self._processes:
             self._start()
         for end in self._pipes:
-            end.send((function, args))
+            # A rank that has died is found below.
+            with suppress(OSError):
+                end.send((function, args))
         results: dict[int, Stop | None] = {}
         deadline = time.monotonic() + self._timeout
         while waiting := [pipe for rank, pipe in enumerate(self._pipes) if rank not in results]:
@@ -68,12 +71,13 @@ class Ranks:
             for pipe in ready:
                 results[self._pipes.index(pipe)] = stop = self._receive(pipe)
                 deadline = deadline if stop is None else min(deadline, time.monotonic() + _GRACE_SECONDS)
-        stops = {rank: stop for rank, stop in sorted(results.items()) if stop is not None}
+        stops = {rank: stop for rank, stop in results.items() if stop is not None}
         if len(results) == self.count and not stops:
             return None
         if len(stops) == self.count and len({stop[:2] for stop in stops.values()}) == 1 and stops[0].is_refusal:
             return stops[0]
         self.close()
+        # The first to arrive, since the others may only have lost it.
         for rank, stop in stops.items():
             return Stop(False, f"Rank {rank}: {stop.reason}", stop.trace)
         return Stop(False, f"The ranks did not finish in {self._timeout:g} s. On a slow machine, raise --timeout.")
@@ -138,7 +142,7 @@ def _serve(pipe: Any, folder: Path, backend: str) -> None:
         except Exception as error:
             last = traceback.extract_tb(error.__traceback__)[-1]
             is_ours = Path(last.filename).is_relative_to(Path(deepspeed.__file__).parent)
-            is_refusal = is_ours and (last.line or "").startswith(("raise", "assert"))
+            is_refusal = is_ours and (last.line or "").startswith("raise")
             text = " ".join(str(error).split())
             pipe.send(
                 Stop(is_refusal, text if is_refusal else f"{type(error).__name__}: {text}", traceback.format_exc()))

@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 from .footprint import Part
 
 EXACT, MISMATCH, REFUSED, FAILED, UNBUILT = "exact", "mismatch", "refused", "failed", "not built"
+NOT_TRIED = "not tried"
 # The worst comes first.
-EXIT_CODES = {MISMATCH: 1, FAILED: 3, REFUSED: 3, UNBUILT: 4, EXACT: 0}
+EXIT_CODES = {MISMATCH: 1, FAILED: 3, REFUSED: 3, UNBUILT: 4, NOT_TRIED: 4, EXACT: 0}
 
 
 @dataclass

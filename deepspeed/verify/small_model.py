@@ -41,10 +41,11 @@ class Loader:
             return cls("AutoModelForImageTextToText", trust_remote_code)
         raise CannotBuild(f"transformers has no causal language model of the type {config.model_type!r}.")
 
-    def new(self, config: Any, device: str) -> Any:
+    def new(self, config: Any, device: str, **options: Any) -> Any:
         with torch.device(device):
             return getattr(transformers, self.auto_class).from_config(copy.deepcopy(config),
-                                                                      trust_remote_code=self.trust_remote_code)
+                                                                      trust_remote_code=self.trust_remote_code,
+                                                                      **options)
 
     def load(self, folder: Path, attention: str | None = None) -> Any:
         model = getattr(transformers, self.auto_class).from_pretrained(folder,
@@ -56,10 +57,15 @@ class Loader:
         return model
 
 
-def write_small_model(config: Any, loader: Loader, folder: Path, seed: int, try_out: Callable[[Any], Any]) -> Any:
+def write_small_model(config: Any,
+                      loader: Loader,
+                      folder: Path,
+                      seed: int,
+                      try_out: Callable[[Any], Any],
+                      head_width: int = 8) -> Any:
     """Save the most faithful small model with which `try_out` works, and return it."""
     errors = []
-    for values in small_configs.narrowed(config):
+    for values in small_configs.narrowed(config, head_width):
         try:
             torch.manual_seed(seed)
             model = loader.new(_fewest_layers(type(config), values, loader), "cpu").float()

@@ -39,12 +39,12 @@ _AT_MOST = {
 _SHORT_CONTEXT = 12
 
 
-def narrowed(config: Any) -> Iterator[dict]:
+def narrowed(config: Any, head_width: int) -> Iterator[dict]:
     """The config's values with narrow layers, in the ways that some model accepts, the most faithful first."""
     values, seen = config.to_dict(), []
     values.pop("quantization_config", None)
     for way in ("keep heads", "narrow heads", "keep hidden size"):
-        if (result := _narrowed(copy.deepcopy(values), way, {})) not in seen:
+        if (result := _narrowed(copy.deepcopy(values), way, head_width, {})) not in seen:
             seen.append(result)
             yield result
 
@@ -84,12 +84,12 @@ def _is_count(value: Any) -> bool:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
-def _narrowed(values: dict, way: str, special: dict[int, int]) -> dict:
+def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) -> dict:
     for key, value in values.items():
         if not isinstance(key, str):
             continue
         if isinstance(value, dict) and not key.startswith("rope_"):
-            values[key] = _narrowed(value, way, special)
+            values[key] = _narrowed(value, way, head_width, special)
         elif _RANDOM.search(key) and isinstance(value, float):
             values[key] = 0.0
         elif _SPECIAL_TOKEN.search(key):
@@ -97,7 +97,7 @@ def _narrowed(values: dict, way: str, special: dict[int, int]) -> dict:
         elif limit := next((limit for pattern, limit in _AT_MOST.items() if re.search(pattern, key)), None):
             values[key] = _at_most(value, limit)
     if way != "keep hidden size":
-        _narrow_hidden_size(values, keep_heads=way == "keep heads")
+        _narrow_hidden_size(values, head_width, keep_heads=way == "keep heads")
     if _is_count(values.get("mamba_d_head")) and "mamba_expand" in values:
         inner = values.get("mamba_d_ssm") or values["mamba_expand"] * values["hidden_size"]
         values["mamba_d_head"] = inner // values["mamba_n_heads"]
@@ -121,7 +121,7 @@ def _renumbered(value: Any, special: dict[int, int]) -> Any:
     return special.setdefault(value, 4 + len(special) % (FIRST_WORD - 4)) if _is_count(value) and value >= 4 else value
 
 
-def _narrow_hidden_size(values: dict, *, keep_heads: bool) -> None:
+def _narrow_hidden_size(values: dict, head_width: int, *, keep_heads: bool) -> None:
     sizes = [value for key, value in values.items() if _HIDDEN.fullmatch(str(key)) and _is_count(value)]
     hidden = values["hidden_size"] if _is_count(values.get("hidden_size")) else max(sizes, default=0)
     heads = next((values[key] for key in _HEADS if _is_count(values.get(key))), 1)
@@ -131,9 +131,8 @@ def _narrow_hidden_size(values: dict, *, keep_heads: bool) -> None:
     else:
         # RoPE turns pairs of features, also where it covers only a part of each head.
         share = (_ropes(values)[0].get("partial_rotary_factor") or values.get("rotary_pct") or 1)
-        width = next(
-            (width for width in range(max(8, 64 // heads // 8 * 8), 129, 8) if int(width * share) in range(4, 129, 2)),
-            16)
+        width = next((width for width in range(max(head_width, 64 // heads // 8 * 8), 129, 8)
+                      if int(width * share) in range(4, 129, 2)), 16)
         narrow = heads * width
         if narrow < hidden:
             values.update(dict.fromkeys(widths, width))

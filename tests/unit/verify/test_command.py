@@ -14,6 +14,7 @@ import torch
 import transformers
 
 import deepspeed
+from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.verify import cli
 from deepspeed.verify.footprint import footprint
 from deepspeed.verify.oracle import relative_errors
@@ -58,6 +59,9 @@ def test_a_trainers_config_as_windows_saves_it(tmp_path):
     (dict(sequence_parallel=dict(size=8)), ["--ranks", "2"
                                             ], "Pass --ranks 8, or check smaller groups with --sp-size 2"),
     (dict(tensor_parallel=dict(autotp_size=2)), [], "Remove tensor_parallel"),
+    (dict(fp16=dict(enabled=True), bf16=dict(enabled=True)), [], "does not accept this config"),
+    (dict(tensor_parallel=None, bf16=True), [], "does not accept this config"),
+    (dict(train_batch_size=7, train_micro_batch_size_per_gpu=1), ["--job-ranks", "4"], "train_batch_size"),
     ({}, ["--ranks", "0"], "at least 1"),
     ({}, [], "config.json"),
 ])
@@ -72,6 +76,24 @@ def test_the_check_reports_nowhere_and_leaves_the_users_config_alone():
     given = json.loads(json.dumps(TRAINERS))
     config = make_settings(given, None, None).config
     assert given == TRAINERS and not config.keys() & {"wandb", "bf16", "optimizer"}
+
+
+def test_what_the_trial_cannot_run_as_it_is():
+    zero = dict(stage=3,
+                prefetch_bucket_size=7,
+                offload_optimizer=dict(device="cpu", ratio=0.25),
+                zero_hpz_partition_size=8)
+    settings = make_settings(dict(train_batch_size=64, sequence_parallel=None, zero_optimization=zero), None, None)
+    trial = DeepSpeedConfig(settings.config).zero_config
+    assert (trial.prefetch_bucket_size, trial.offload_optimizer.ratio, trial.zero_hpz_partition_size) == (7, 1, 2)
+    assert settings.accumulation == 2 and not settings.has_block
+    assert footprint(6400, settings.own, 64, is_16_bit=True) == {
+        "weights": (200, "device"),
+        "gradients": (400, "host"),
+        "optimizer": (300, "host"),
+        "rest of the optimizer": (900, "device"),
+        "hpZ's weights": (1600, "device")
+    }
 
 
 def test_a_mismatch_outranks_a_refusal_and_is_valid_json():
@@ -134,5 +156,5 @@ class TestFootprint(DistributedTest):
         held = sum(getattr(param, "ds_tensor", param).nbytes for param in engine.module.parameters())
         state = sum(tensor.nbytes for master, states in engine.optimizer.optimizer.state.items()
                     for tensor in (master, *states.values()))
-        estimate = footprint(parameters, config, 2, is_16_bit=True)
+        estimate = footprint(parameters, engine._config, 2, is_16_bit=True)
         assert (estimate["weights"].bytes, estimate["optimizer"].bytes) == pytest.approx((held, state), rel=0.01)

@@ -17,6 +17,7 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.layout import Layout
 from deepspeed.verify import ranks as ranks_module
+from deepspeed.verify import trial
 from deepspeed.verify.checks import verify
 from deepspeed.verify.ranks import Ranks
 from deepspeed.verify.settings import make_settings
@@ -125,6 +126,18 @@ def test_a_dropped_mask_fails_the_batches_that_need_it(ranks):
 
 def test_a_save_of_the_old_weights(ranks):
     assert run(ranks, around=stale_save)[1] == {**dict.fromkeys(CHECKS, "exact"), "save": "mismatch"}
+
+
+def loaded_whole():
+    return mock.patch.object(trial, "deepspeed", mock.Mock(wraps=deepspeed, zero=mock.MagicMock()))
+
+
+def test_a_load_that_does_not_shard(ranks):
+    assert run(ranks, around=loaded_whole)[1] == {**dict.fromkeys(CHECKS, "exact"), "load": "mismatch"}
+
+
+def test_a_cache_that_would_join_packed_documents_gets_a_note(ranks):
+    assert "Pass use_cache=False" in run(ranks, config={})[0].as_text()
 
 
 def test_a_model_that_is_no_language_model(ranks):
