@@ -37,12 +37,12 @@ PAGE = """# Architectures
 on the default config of each of the {total} causal language models in transformers {version}: ZeRO-3 and an SP size
 of 2 on {backend}, with the tiled loss, and with tiled MLPs and the router loss where the model has them.
 
-| Exact | Exact but for a batch not tried | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
+| Exact | Partly tried | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
 |---|---|---|---|---|---|---|
 | {counts} | {largest:.0e} |
 
-[Models](models.md#what-is-refused) explains the refusals. A type that was not built small is not known to be right or
-wrong. Run `ds_verify` on a real checkpoint's config.
+[Models](models.md#what-is-refused) explains the refusals. A partly tried type was exact on the other batches. One
+that was not built small is not known to be right or wrong. Run `ds_verify` on a real checkpoint's config.
 
 | Result | Why | Model types |
 |---|---|---|

@@ -130,7 +130,7 @@ def _randomize(model: Any) -> None:
 
 
 def _calm(model: Any) -> None:
-    """Some random models magnify rounding a thousandfold, which would look like a fault. Smaller norm weights don't."""
+    """Lower the norms' weights while the model magnifies rounding so much that it would look like a fault."""
     batch = make_batch("plain", len(model.get_input_embeddings().weight), seed=0, extra=0)
     model.eval()
     for _ in range(3):
