@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """What CPU ranks need, loaded once in the server that they are forked from."""
 
+import gc
 import importlib
 import os
 
@@ -19,3 +20,5 @@ for name in (
 ):
     importlib.import_module(name)
 importlib.import_module("unit.common").build_ops()
+# Each engine collects garbage, and would walk through all of this and copy its pages.
+gc.freeze()
