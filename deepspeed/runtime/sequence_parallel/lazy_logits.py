@@ -26,7 +26,7 @@ from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils import log_dist_once
 
 from .patches import patch_method
-from .tiled_call import TiledCall, recomputed
+from .tiled_call import TiledCall, linear, recomputed
 
 # With numbers for their other arguments, these treat every logit by itself.
 _POINTWISE = {
@@ -173,9 +173,11 @@ def _forward(head: nn.Module, tile_tokens: int | None, made: weakref.WeakSet, fo
              **kwargs: Any) -> torch.Tensor:
     if kwargs or len(args) != 1 or getattr(args[0], "ndim", None) != 3:
         return as_one.call_as_one(head.modules(), functools.partial(forward, **kwargs), args)
-    # A GPU needs many tokens to make up for each tile's pass over the weight's gradient.
+    # A GPU needs many tokens to make up for each tile's pass over the weight and its gradient.
     size = tile_tokens or (128 if args[0].device.type == "cpu" else 2048)
-    call = TiledCall(head, forward, args[0], dim=1, size=size)
+    is_linear = getattr(forward, "__func__", None) is nn.Linear.forward and type(
+        head._parameters.get("weight")) is nn.Parameter
+    call = TiledCall(head, functools.partial(linear, head) if is_linear else forward, args[0], dim=1, size=size)
     weights: list[torch.Tensor] = []
     sample = None
 

@@ -21,8 +21,11 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from deepspeed.runtime.zero import as_one
 from deepspeed.runtime.zero.utils import is_zero_param
+from deepspeed.sequence.linear_cross_entropy import _accumulate_matmul
 
 Tensors = Sequence[torch.Tensor]
+# On a weight, while its gradient is summed over the tiles: that sum.
+_TOTAL = "ds_gradient_total"
 
 
 class TiledCall:
@@ -97,11 +100,17 @@ class TiledCall:
                   grad: torch.Tensor | None) -> tuple[list[torch.Tensor | None], torch.Tensor]:
         """The gradients of the `needed` tensors. With no `grad` they are those of the output's sum, returned too."""
         inputs, weights = self._split([tensor.detach() for tensor in tensors])
-        results: list[Any] = [
-            torch.zeros_like(tensor) if index < len(inputs) and needed[index] else None
-            for index, tensor in enumerate(tensors)
-        ]
+        results: list[Any] = [None] * len(tensors)
         wanted = [index for index, need in enumerate(needed) if need]
+        for index in wanted:
+            if index < len(inputs):
+                results[index] = torch.zeros_like(tensors[index])
+            else:
+                weight = weights[index - len(inputs)]
+                # A 16-bit sum would drop the later tiles of a long sequence.
+                results[index] = vars(weight)[_TOTAL] = torch.zeros_like(weight,
+                                                                         dtype=torch.promote_types(
+                                                                             weight.dtype, torch.float32))
         total = torch.zeros((), dtype=torch.float32, device=inputs[0].device)
         for span in self._spans(inputs[0]):
             leaves = [*(tensor.narrow(*span).contiguous() for tensor in inputs), *weights]
@@ -110,20 +119,16 @@ class TiledCall:
                 tile = self.function(*leaves[:len(inputs)])
             if grad is None:
                 total += tile.detach().sum()
+            if not tile.requires_grad:
+                continue
             with torch.autocast(self._device, enabled=False):
                 found = torch.autograd.grad(tile,
                                             sources,
                                             torch.ones_like(tile) if grad is None else grad.narrow(*span),
-                                            materialize_grads=True) if tile.requires_grad else map(
-                                                torch.zeros_like, sources)
+                                            allow_unused=True)
             for index, part in zip(wanted, found, strict=True):
-                if index < len(inputs):
-                    results[index].narrow(*span).copy_(part)
-                elif results[index] is None:
-                    # A 16-bit sum would drop the later tiles of a long sequence.
-                    results[index] = part.to(torch.promote_types(part.dtype, torch.float32)).contiguous()
-                else:
-                    results[index] += part
+                if part is not None:
+                    (results[index].narrow(*span) if index < len(inputs) else results[index]).add_(part)
             # They would last through the next tile.
             del tile, found, part
         return results, total
@@ -177,6 +182,28 @@ def summed(call: TiledCall, tensors: Tensors) -> torch.Tensor:
     if is_half or not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
         return recomputed(call, tensors).sum()
     return _Summed.apply(call, *tensors)
+
+
+def linear(layer: Any, tile: torch.Tensor) -> torch.Tensor:
+    """A Linear's forward for a TiledCall. It adds to the weight's gradient in place, so no tile makes one of its own."""
+    return _Linear.apply(tile, layer.weight, layer.bias)
+
+
+class _Linear(torch.autograd.Function):
+
+    @staticmethod
+    def forward(ctx: Any, tile: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(tile, weight)
+        ctx.total = vars(weight).get(_TOTAL)
+        return nn.functional.linear(tile, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (tile, weight), (for_tile, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.flatten(0, -2)
+        if for_weight:
+            _accumulate_matmul(ctx.total, rows.t(), tile.flatten(0, -2).to(grad.dtype))
+        return grad @ weight.to(grad.dtype) if for_tile else None, None, rows.sum(0) if for_bias else None
 
 
 class _Keep(torch.autograd.Function):

@@ -30,9 +30,9 @@ def call_loss_function(loss_function: Callable, /, *args: Any, **kwargs: Any) ->
 
 @torch.compiler.disable
 def _cross_entropy(recipe: Recipe, labels_Bs: torch.Tensor, ignore_index: int, divisor: Any) -> torch.Tensor:
-    call, tensors, labelled_N = _on_labelled_tokens(recipe, labels_Bs, ignore_index)
+    call, tensors, _, count = _on_labelled_tokens(recipe, labels_Bs, ignore_index)
     total = -summed(call, tensors)
-    return total / (len(labelled_N) or 1 if divisor is None else torch.as_tensor(divisor).to(total.device))
+    return total / (count or 1 if divisor is None else torch.as_tensor(divisor).to(total.device))
 
 
 @torch.compiler.disable
@@ -46,26 +46,33 @@ def label_log_probs(logits_BsV: torch.Tensor, labels_Bs: torch.Tensor, temperatu
         return -nn.functional.cross_entropy(tempered(logits_BsV).float().flatten(0, 1),
                                             labels_Bs.flatten().to(logits_BsV.device, torch.long),
                                             reduction="none").view_as(labels_Bs)
-    call, tensors, labelled_N = _on_labelled_tokens(recipe.then(tempered), labels_Bs, IGNORE_INDEX)
+    call, tensors, places_N, _ = _on_labelled_tokens(recipe.then(tempered), labels_Bs, IGNORE_INDEX)
     found_N = recomputed(call, tensors)[0]
-    return found_N.new_zeros(labels_Bs.numel()).index_copy(0, labelled_N, found_N).view_as(labels_Bs)
+    return found_N.new_zeros(labels_Bs.numel()).index_copy(0, places_N, found_N).view_as(labels_Bs)
 
 
 def _on_labelled_tokens(recipe: Recipe, labels_Bs: torch.Tensor,
-                        ignore_index: int) -> tuple[TiledCall, list[torch.Tensor], torch.Tensor]:
-    """The call that gives their log-probabilities, its tensors, and the tokens' places."""
+                        ignore_index: int) -> tuple[TiledCall, list[torch.Tensor], torch.Tensor, int]:
+    """The call that gives their log-probabilities, its tensors, the places that it covers, and the labels' count."""
     hidden_ND = recipe.hidden_BSD.flatten(0, 1)
     labels_N = labels_Bs.flatten().to(hidden_ND.device, torch.long)
     if len(labels_N) != len(hidden_ND):
         raise ValueError(f"There are {len(labels_N)} labels for the logits of {len(hidden_ND)} tokens. Leave out "
                          "logits_to_keep when you pass labels.")
     # One host sync, which spares the head all prompts and padding.
-    labelled_N = (labels_N != ignore_index).nonzero()[:, 0]
-    if len(labelled_N) < len(labels_N):
-        hidden_ND, labels_N = hidden_ND.index_select(0, labelled_N), labels_N[labelled_N]
+    places_N = (labels_N != ignore_index).nonzero()[:, 0]
+    if (count := len(places_N)) < 0.9 * len(labels_N):
+        hidden_ND, labels_N = hidden_ND.index_select(0, places_N), labels_N[places_N]
+    else:
+        # So few are not worth a copy of the hidden states.
+        places_N = torch.arange(len(labels_N), device=labels_N.device)
     project = recipe.call.function
-    call = recipe.call.of(lambda hidden, labels: _LogProb.apply(project(hidden), labels), hidden_ND)
-    return call, [hidden_ND[None], labels_N[None], *recipe.weights], labelled_N
+
+    def on_tile(hidden_1TD: torch.Tensor, labels_1T: torch.Tensor) -> torch.Tensor:
+        ignored_1T = labels_1T == ignore_index
+        return _LogProb.apply(project(hidden_1TD), labels_1T.masked_fill(ignored_1T, 0)).masked_fill(ignored_1T, 0)
+
+    return recipe.call.of(on_tile, hidden_ND), [hidden_ND[None], labels_N[None], *recipe.weights], places_N, count
 
 
 class _LogProb(torch.autograd.Function):
