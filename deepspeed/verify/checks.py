@@ -110,6 +110,8 @@ class _Comparison:
             steps.append(self._judge_step(kind, results, want))
             if not save:
                 load, save = [self._judge_load(results)], [self._judge_save(results[0]["trained"])]
+        if all(check.result == NOT_TRIED for check in steps):
+            steps = [Check("build", UNBUILT, reason=steps[0].reason)]
         self._report.checks += [*load, *steps, *save]
 
     def _plain(self, kind: str, batches: list[dict]) -> Step:
