@@ -21,6 +21,7 @@ install() {
     ds_report > report.txt
     grep "deepspeed info.*0.20.3+longseq.1" report.txt
     grep "deepspeed install path.*$work/venv" report.txt
+    ds_verify --help > /dev/null
 }
 
 install ./clone

@@ -66,7 +66,8 @@ def plain_step(model: nn.Module,
     """One SGD step on the mean of the batches' losses, with `weights` if given."""
     before, weights = whole_weights(model), weights or [1] * len(batches)
     losses = [loss_of(model, batch) for batch in batches]
-    torch.autograd.backward(sum(loss * weight for loss, weight in zip(losses, weights, strict=True)) / sum(weights))
+    total: Any = sum(loss * weight for loss, weight in zip(losses, weights, strict=True))
+    (total / sum(weights)).backward()
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
     torch.optim.SGD(model.parameters(), lr=lr).step()
     model.zero_grad()

@@ -74,7 +74,8 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
             if tensor.outline.shape != state[name].shape
         ])
         # A tied weight is read once. If both are stored, the one that the other is tied to counts.
-        copies, chosen = tied_weights(model), {}
+        copies = tied_weights(model)
+        chosen: dict[int, str] = {}
         for name in sorted(stored, key=lambda name: name in copies):
             chosen.setdefault(id(state[name]), name)
         missing = {name for name, tensor in state.items() if id(tensor) not in chosen}

@@ -185,7 +185,7 @@ def summed(call: TiledCall, tensors: Tensors) -> torch.Tensor:
 
 
 def linear(layer: Any, tile: torch.Tensor) -> torch.Tensor:
-    """A Linear's forward for a TiledCall. It adds to the weight's gradient in place, so no tile makes one of its own."""
+    """A Linear's forward for a TiledCall. It adds to the weight's gradient in place, so no tile makes its own."""
     return _Linear.apply(tile, layer.weight, layer.bias)
 
 
