@@ -236,6 +236,8 @@ class TestOtherRanks(DistributedTest):
 RELEASE = Path(deepspeed.__file__).resolve().parents[2] / "upstream"
 ON_THE_RELEASE = """
 import sys, deepspeed, torch
+# The release lacks the oracle's package, which the helpers import.
+deepspeed.__path__.append(sys.argv.pop())
 from pathlib import Path
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from unit.runtime.saving.scripts import *
@@ -272,6 +274,7 @@ class TestWithTheRelease(DistributedTest):
         run_python("-c",
                    ON_THE_RELEASE,
                    tmp_path,
+                   Path(deepspeed.__file__).parent,
                    cwd=tmp_path,
                    env=dict(os.environ,
                             PYTHONPATH=paths,
