@@ -127,6 +127,9 @@ def plot(curves: dict[str, dict[int, float]], cap: float, path: Path) -> None:
     axes.set(xlabel="Tokens in the sequence", ylabel=f"Peak MiB of a step ({'GPU' if GPU else 'CPU'})", ylim=0)
     axes.legend(loc="lower right", ncols=2)
     figure.savefig(path, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    if path.suffix == ".svg":
+        # matplotlib ends lines with a space, of which git am complains.
+        path.write_text(path.read_text(encoding="utf-8").replace(" \n", "\n"), encoding="utf-8")
 
 
 def speed_table(options: argparse.Namespace) -> None:
