@@ -6,6 +6,7 @@
 import copy
 import math
 import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -57,14 +58,15 @@ class _Comparison:
         self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
         self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out, head_width)
         text = models.text_config(self._model.config)
-        if trial.attention is None and self._model.config._attn_implementation == "eager" and report.backend != "gloo":
-            trial.attention = "flex_attention" if getattr(self._model, "_supports_flex_attn", False) else None
+        default = self._model.config._attn_implementation
+        if trial.attention is None and default == "eager" and getattr(self._model, "_supports_flex_attn", False):
+            if report.backend != "gloo":
+                trial.attention = "flex_attention"
+            elif report.sp_size > 1:
+                report.notes.append("This model has no sdpa, so it can be checked under SP only on GPUs.")
         report.small_model = (
-            f"{self._model.num_parameters():,} parameters, {getattr(text, 'num_hidden_layers', '?')} "
-            f"layers, {trial.attention or self._model.config._attn_implementation} attention")
-        if trial.attention is None and self._model.config._attn_implementation == "eager" and getattr(
-                self._model, "_supports_flex_attn", False) and report.sp_size > 1:
-            report.notes.append("This model has no sdpa, so it can be checked under SP only on GPUs.")
+            f"{self._model.num_parameters():,} parameters, "
+            f"{getattr(text, 'num_hidden_layers', '?')} layers, {trial.attention or default} attention")
         if not trial.training:
             report.notes.append("It ran in eval mode, since this model draws random numbers in training. "
                                 "No layer is checkpointed there.")
@@ -115,30 +117,31 @@ class _Comparison:
         self._report.checks += [*load, *steps, *save]
 
     def _plain(self, kind: str, batches: list[dict]) -> Step:
-        settings, model, loss_of = self._trial.settings, copy.deepcopy(self._model), model_loss
-        if kind == "packed" and made.documents_see_each_other(model, batches[0]):
-            note = "Plain transformers lets this model's packed documents see each other"
-            if settings.sp_size > 1:
-                loss_of = lambda model, batch: token_mean(model, made.documents_of(batch))  # noqa: E731
-            self._report.notes.append(note +
-                                      (". SP does not, so it was compared with each one alone." if settings.sp_size >
-                                       1 else ", and so does this set-up."))
-        elif kind == "packed" and settings.sp_size == 1 and self._uses_cache and made.documents_see_each_other(
-                model, batches[0], use_cache=True):
-            self._report.notes.append(
-                "Pass use_cache=False, as Trainer does. With this model's default, packed documents see each other.")
-        weights = list(map(labelled_tokens, batches)) if settings.has_block else None
+        model = copy.deepcopy(self._model)
+        loss_of = self._packed_loss(model, batches[0]) if kind == "packed" else model_loss
+        weights = list(map(labelled_tokens, batches)) if self._trial.settings.has_block else None
         step = plain_step(model, batches, loss_of, lr=LEARNING_RATE, weights=weights)
         if not math.isfinite(step.grad_norm or 0):
             raise ArithmeticError("The gradient is not finite.")
         return step
 
+    def _packed_loss(self, model: Any, batch: dict) -> Callable:
+        """The loss that is right for packed batches. A note says if their documents see each other."""
+        has_sp, notes = self._trial.settings.sp_size > 1, self._report.notes
+        if made.documents_see_each_other(model, batch):
+            note = "Plain transformers lets this model's packed documents see each other"
+            if has_sp:
+                notes.append(f"{note}. SP does not, so it was compared with each one alone.")
+                return lambda model, batch: token_mean(model, made.documents_of(batch))
+            notes.append(f"{note}, and so does this set-up.")
+        elif not has_sp and self._uses_cache and made.documents_see_each_other(model, batch, use_cache=True):
+            notes.append("Pass use_cache=False, as Trainer does. With this model's default, packed documents see each "
+                         "other.")
+        return model_loss
+
     def _judge_step(self, kind: str, results: list[dict], want: Step) -> Check:
-        loss_error = 0.0
-        for rank, result in enumerate(results):
-            got, wanted = (dict(enumerate(torch.tensor(losses, dtype=torch.float64)))
-                           for losses in (result["losses"], self._trial.batches_of(rank, want.losses)))
-            loss_error = max(loss_error, *relative_errors(got, wanted).values())  # type: ignore[arg-type]
+        wanted = [self._trial.batches_of(rank, want.losses) for rank in range(len(results))]
+        loss_error, _ = _worst([_numbered(result["losses"] for result in results)], _numbered(wanted))
         error, name = _worst([result["update"] for result in results], want.update, FLOOR)
         return Check(kind, EXACT if max(error, loss_error) < TOLERANCE else MISMATCH, loss_error, error, name)
 
@@ -161,6 +164,14 @@ class _Comparison:
 def _stopped(name: str, stop: Stop) -> Check:
     return Check(name, REFUSED, reason=stop.reason) if stop.is_refusal else Check(
         name, FAILED, reason=stop.reason, traceback=stop.trace or None)
+
+
+def _numbered(losses_of_each_rank: Iterable[list[float]]) -> Weights:
+    return {
+        f"{rank}.{step}": torch.tensor(loss, dtype=torch.float64)
+        for rank, losses in enumerate(losses_of_each_rank)
+        for step, loss in enumerate(losses)
+    }
 
 
 def _worst(of_each_rank: list[Weights], want: Weights, floor: float = 0.0) -> tuple[float, str]:
