@@ -193,7 +193,7 @@ TOPICS = [
         needs=["loader"],
         files="""sequence_parallel/{log_probs,offloaded_checkpoints,savings,tiled_mlp}.py hf_internals/checkpointing.py
             sequence_parallel/test_{log_probs,tiled_loss,tiled_mlp,exchange}.py docs/{log-probs.md,memory.*}""",
-        hunks=[In("parameter_offload.py", using="as_one")],
+        hunks=[In("parameter_offload.py", using="as_one"), In("sequence/layer.py")],
         parts=[In("sequence_parallel/model.py", using="savings")]),
     Topic(
         "collectives", "Send less in a ZeRO-3 step",

@@ -125,7 +125,8 @@ class SumOfShares(torch.autograd.Function):
 
 def _summed(tensor: torch.Tensor, group: Any) -> torch.Tensor:
     total = tensor.clone()
-    dist.all_reduce(total, group=group)
+    # The back end's thread holds its argument for a while, and would hold the graph that `total` joins.
+    dist.all_reduce(total.detach(), group=group)
     return total
 
 

@@ -56,6 +56,15 @@ class TestCommunication(DistributedTest):
         assert sum(call.args[1].numel() for call in exchange.call_args_list) == layers * 256 * 2 * (32 + 16 + 16 + 32)
         assert gather.call_args.args[1].numel() <= 256
 
+    @pytest.mark.parametrize("collective", ["all_reduce", "all_to_all_single", "all_gather_into_tensor"])
+    def test_a_collective_cannot_keep_the_graph_alive(self, collective):
+        """A back end's thread holds a collective's tensors for a while after it, as the mock does."""
+        step = step_of(1, random_batch(0))
+        with mock.patch.object(dist, collective, wraps=getattr(dist, collective)) as spy:
+            step()
+        held = [arg for call in spy.call_args_list for arg in call.args if torch.is_tensor(arg)]
+        assert held and [tensor.grad_fn for tensor in held] == [None] * len(held)
+
     def test_no_layer_waits_for_the_device(self):
 
         def waits(layers):
