@@ -60,7 +60,7 @@ TOPICS = [
             In(f"{ZERO_INIT} activation_checkpointing/checkpointing.py", using="provisional"),
             In(INITIALIZE, using="count_replicas|is not divisible"),
         ],
-        parts=[In("runtime/config_input.py", "DeepSpeedConfigError")]),
+        parts=[In("runtime/config_input.py", "DeepSpeedConfigError is_count")]),
     Topic(
         "loss", "Count a loss once under sequence parallelism",
         symptom="""A loss that is put together with a differentiable all_gather or all_reduce trains with SP times its

@@ -4,13 +4,12 @@
 """Counts a job's data-parallel replicas, and checks the three batch sizes against that count."""
 
 import math
-from numbers import Real
 from typing import Any, NamedTuple
 
 from deepspeed import comm as dist
 from deepspeed.comm.world import find_world
 
-from .config_input import DeepSpeedConfigError
+from .config_input import DeepSpeedConfigError, is_count
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
 from .sequence_parallel.config import read_block
 
@@ -107,9 +106,9 @@ def positive_integer(config: dict, key: str) -> int | None:
     value: Any = config.get(key)
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, Real) or value < 1 or value % 1:
+    if not is_count(value):
         raise BatchSizeError(f"{key} is {value!r} in the config. It must be a whole number of at least 1.")
-    return int(config[key])
+    return int(value)
 
 
 def _ask(mpu: Any, question: str) -> int | None:

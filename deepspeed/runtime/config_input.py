@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,10 @@ _FLOAT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 class DeepSpeedConfigError(Exception):
     """The config cannot be used as it is."""
+
+
+def is_count(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer() and not value < 1
 
 
 def read_config(config: dict | str | os.PathLike) -> dict:

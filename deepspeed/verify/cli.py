@@ -4,7 +4,6 @@
 """Will this set-up train correctly? Trains a small model of the same kind under it, beside plain PyTorch."""
 
 import argparse
-import functools
 import sys
 import traceback
 import warnings
@@ -14,7 +13,7 @@ from typing import Any
 from deepspeed.runtime.config_input import DeepSpeedConfigError, precision_is_auto, read_config
 
 from .footprint import footprint
-from .ranks import Ranks, backend_for
+from .ranks import Ranks
 from .report import EXIT_CODES, FAILED, Report
 from .settings import Settings, make_settings
 
@@ -54,8 +53,7 @@ def main(arguments: list[str] | None = None) -> int:
         warnings.simplefilter("ignore")
         try:
             given = read_config(options.config)
-            make = functools.partial(make_settings, given, options.ranks, options.sp_size, job_ranks=options.job_ranks)
-            settings = make(on_gpus=backend_for(make().ranks) != "gloo")
+            settings = make_settings(given, options.ranks, options.sp_size, job_ranks=options.job_ranks)
             config = _model_config(options)
         except (DeepSpeedConfigError, ValueError, OSError, ImportError) as error:
             parser.exit(2, f"ds_verify: {error}\n")

@@ -13,6 +13,8 @@ from deepspeed.runtime.config_batch import positive_integer
 from deepspeed.runtime.config_input import DeepSpeedConfigError, normalize_config
 from deepspeed.runtime.sequence_parallel.config import KEY, read_block
 
+from .ranks import backend_for
+
 _STEPS = "gradient_accumulation_steps"
 _PRECISION = ("fp16", "bf16", "bfloat16", "amp", "torch_autocast", "data_types", "communication_data_type",
               "seq_parallel_communication_data_type")
@@ -54,12 +56,7 @@ class Settings:
         return self.config[_STEPS]
 
 
-def make_settings(given: dict,
-                  ranks: int | None,
-                  sp_size: int | None,
-                  *,
-                  job_ranks: int | None = None,
-                  on_gpus: bool = False) -> Settings:
+def make_settings(given: dict, ranks: int | None, sp_size: int | None, *, job_ranks: int | None = None) -> Settings:
     filled = normalize_config(given, provisional=True)
     block = read_block(filled)
     own_size = block.size if block else positive_integer(filled, "sequence_parallel_size") or 1
@@ -84,7 +81,7 @@ def make_settings(given: dict,
         settings.notes.append("It ran in fp32, since rounding in 16 bits would hide a fault.")
     if block is None and sp_size == 1:
         settings.notes.append("It ran without SP. If Trainer or your script turns that on, pass --sp-size.")
-    _fit_zero(settings, on_gpus)
+    _fit_zero(settings)
     return settings
 
 
@@ -102,7 +99,7 @@ def _read_own(filled: dict, replicas: int | None) -> DeepSpeedConfig:
             f"DeepSpeed does not accept this config. {type(error).__name__}: {error}") from error
 
 
-def _fit_zero(settings: Settings, on_gpus: bool) -> None:
+def _fit_zero(settings: Settings) -> None:
     zero = settings.config.get("zero_optimization") or {}
     zero = settings.config["zero_optimization"] = zero if isinstance(zero, dict) else {"stage": 1}
     for key in _OFF:
@@ -121,5 +118,5 @@ def _fit_zero(settings: Settings, on_gpus: bool) -> None:
             settings.notes.append(f"{key} went to the CPU, not to NVMe.")
         if (offload.pop("ratio", 1), offload.pop("super_offload", False)) != (1, False):
             settings.notes.append(f"{key} had no ratio or super_offload, which need Adam.")
-        if offload and not on_gpus:
+        if offload and backend_for(settings.ranks) == "gloo":
             offload["pin_memory"] = False

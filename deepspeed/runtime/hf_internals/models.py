@@ -93,9 +93,11 @@ def stock_loss_arguments(logits: Any,
                          shift_labels: torch.Tensor | None = None,
                          **_: Any) -> tuple[torch.Tensor, int, Any]:
     """From a call of that loss: each token's target, the target that does not count, and the divisor if given."""
-    if shift_labels is None:
-        shift_labels = nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
-    return shift_labels, ignore_index, num_items_in_batch
+    return next_tokens(labels, ignore_index) if shift_labels is None else shift_labels, ignore_index, num_items_in_batch
+
+
+def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    return nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
 def may_read_shift_labels(forward: Callable, *, written_for_shards: bool) -> bool:

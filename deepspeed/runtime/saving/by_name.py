@@ -15,7 +15,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, PARAM, PARAM_SHAPES
 from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, outside_the_optimizer
-from deepspeed.checkpoint.utils import torch_load_mmap
+from deepspeed.runtime.saving import files
 from deepspeed.runtime.zero import shards
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.utils import ZeRORuntimeException, is_zero_param
@@ -164,18 +164,14 @@ class _Fragments:
 
     def joined(self, name: str) -> torch.Tensor | None:
         if not self._ranks and all(path.is_file() for path in self._paths):
-            self._ranks = [outside_the_optimizer(_mapped(str(path))) for path in self._paths]
+            self._ranks = [outside_the_optimizer(files.mapped(path)) for path in self._paths]
         if not self._ranks or name not in self._ranks[0]:
             return None
         return torch.cat([rank[name][1] for rank in self._ranks])[:math.prod(self._ranks[0][name][0])]
 
 
-def _mapped(path: str) -> Any:
-    return torch_load_mmap(path, map_location="cpu", weights_only=False)
-
-
 def _whole(path: str) -> torch.Tensor:
-    saved = _mapped(path)
+    saved = files.mapped(path)
     return saved[PARAM] if isinstance(saved, dict) else saved
 
 

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """engine.save_pretrained and engine.save_16bit_model. Rank 0 writes."""
 
+import itertools
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -164,10 +165,12 @@ def _uncompiled(name: str) -> str:
 
 def _merged_weights(model: Any, errors: FirstError) -> tuple[dict[str, Any], bool]:
     """The weights as merge_and_unload would leave them, and whether a tied pair parts, which unties them all."""
-    weights, untied = _weights(model), False
-    for prefix, wrapper, inner in adapters.wrappers(model):
-        prefix = _uncompiled(prefix)
-        weights = {name: weight for name, weight in weights.items() if not name.startswith(prefix)}
+    wrappers = {_uncompiled(prefix): modules for prefix, *modules in adapters.wrappers(model)}
+    weights, untied = {}, False
+    for name, weight in _weights(model).items():
+        if wrappers.keys().isdisjoint(itertools.accumulate(f"{part}." for part in name.split("."))):
+            weights[name] = weight
+    for prefix, (wrapper, inner) in wrappers.items():
         for key, weight in _weights(inner).items():
             weights[prefix + key] = ComputedWeight(weight.outline, key, wrapper, adapters.merged_state, errors)
             untied = untied or saving.is_tied(model, prefix + key)

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from deepspeed.checkpoint.utils import torch_load_mmap
+
 
 @contextmanager
 def naming(path: Any, verb: str) -> Iterator[None]:
@@ -23,6 +25,11 @@ def naming(path: Any, verb: str) -> Iterator[None]:
         else:
             error.args = (f"Cannot {verb} {path}: {str(error) or 'it ends too early'}", )
         raise
+
+
+def mapped(path: str | os.PathLike) -> Any:
+    """What torch.save wrote, with its tensors left on the disk."""
+    return torch_load_mmap(str(path), map_location="cpu", weights_only=False)
 
 
 def sync(path: str | os.PathLike) -> None:

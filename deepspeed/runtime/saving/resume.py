@@ -16,7 +16,6 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.checkpoint.constants import PARAM_GROUPS, PARAM_SHAPES
-from deepspeed.checkpoint.utils import torch_load_mmap
 from deepspeed.comm import together
 from deepspeed.comm.roll_call import RollCall
 from deepspeed.runtime.saving import by_name, checkpoints, files, staging
@@ -88,7 +87,7 @@ def refuse_missing(engine: Any, load_dir: str, tag: str) -> None:
     if was_stage_3 != engine.zero_optimization_partition_weights():
         raise CheckpointNotFound(f"{folder} was saved {'at' if was_stage_3 else 'below'} ZeRO stage 3. Load it at the "
                                  "same stage, or take its weights with zero_to_fp32.py.")
-    _refuse_other_world_size(engine, folder, torch_load_mmap(str(others[0]), map_location="cpu", weights_only=False))
+    _refuse_other_world_size(engine, folder, files.mapped(others[0]))
     raise CheckpointNotFound(f"{engine._get_ckpt_name(load_dir, tag)} is missing, so the checkpoint is incomplete.")
 
 
@@ -144,7 +143,7 @@ def _check_groups(engine: Any, folder: Path, state: dict) -> None:
     """The universal format matches parameters by name, but the hyperparameters of their groups by position."""
     if not state.get(PARAM_SHAPES) or not (path := folder / "zero" / "optimizer_state.pt").is_file():
         return
-    saved_groups = torch_load_mmap(str(path), map_location="cpu", weights_only=False)[PARAM_GROUPS]
+    saved_groups = files.mapped(path)[PARAM_GROUPS]
     # ZeRO-3 splits a group into several flat ones.
     saved = {
         name: number

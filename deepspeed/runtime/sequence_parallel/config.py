@@ -5,7 +5,7 @@
 
 from typing import Any, NamedTuple
 
-from deepspeed.runtime.config_input import DeepSpeedConfigError
+from deepspeed.runtime.config_input import DeepSpeedConfigError, is_count
 
 KEY = "sequence_parallel"
 
@@ -40,7 +40,7 @@ def read_block(config: dict) -> Block | None:
         value = block.get(key, default)
         if isinstance(value, bool) and switch:
             return value
-        if count and not isinstance(value, bool) and isinstance(value, (int, float)) and value >= 1 and not value % 1:
+        if count and is_count(value):
             return int(value)
         raise DeepSpeedConfigError(f"{KEY}.{key} is {value!r} in the config. It must be {expected}.")
 

@@ -18,7 +18,6 @@ from deepspeed.runtime.hf_internals import models
 from .inputs import LABEL_KEYS, shift_across_slices, tag_in
 from .loss import IGNORE_INDEX, LOSS_WEIGHT, SumOfShares, default_group
 from .patches import patch_method
-from .tiled_loss import label_log_probs
 
 
 def sequence_parallel_log_probs(model: nn.Module,
@@ -80,13 +79,15 @@ def _targets(batch: Mapping[str, Any], group: Any) -> torch.Tensor:
     if batch.get("shift_labels") is not None:
         return batch["shift_labels"]
     if group is None:
-        return nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORE_INDEX)
+        return models.next_tokens(batch["labels"], IGNORE_INDEX)
     return shift_across_slices(batch["labels"].to(get_accelerator().current_device_name()), group)
 
 
 @torch.compiler.disable(recursive=False)
 def _score(attached: Any, labels_Bs: torch.Tensor, temperature: float, forward: Callable, /, *args: Any,
            **kwargs: Any) -> Any:
+    from .tiled_loss import label_log_probs
+
     with attached.savings.lazy_logits():
         output = forward(*args, **kwargs)
         output["logits"] = label_log_probs(output["logits"], labels_Bs, temperature)

@@ -148,13 +148,20 @@ class TestFootprint(DistributedTest):
     def test_it_is_what_an_engine_holds(self, stage):
         config = engine_config(stage,
                                bf16=dict(enabled=True),
+                               gradient_accumulation_steps=2,
                                optimizer=dict(type="AdamW", params=dict(torch_adam=True)))
         parameters = tiny_model().num_parameters()
         engine = deepspeed.initialize(model=tiny_model(), config=config)[0]
         engine.backward(engine(**random_batch(0)).loss)
+        kept = [engine.optimizer.grad_partitions_flat_buffer] if stage == 3 else [
+            param.grad for param in engine.module.parameters()
+        ]
+        gradients = sum(grad.nbytes for grad in kept)
+        engine.step()
+        engine.backward(engine(**random_batch(1)).loss)
         engine.step()
         held = sum(getattr(param, "ds_tensor", param).nbytes for param in engine.module.parameters())
         state = sum(tensor.nbytes for master, states in engine.optimizer.optimizer.state.items()
                     for tensor in (master, *states.values()))
         estimate = footprint(parameters, engine._config, 2, is_16_bit=True)
-        assert (estimate["weights"].bytes, estimate["optimizer"].bytes) == pytest.approx((held, state), rel=0.01)
+        assert [part.bytes for part in estimate.values()] == pytest.approx([held, gradients, state], rel=0.01)
