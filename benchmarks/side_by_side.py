@@ -129,6 +129,9 @@ def _rank(package: Path, rank: int, ranks: int, port: int, results: Any, functio
         raise RuntimeError(f"{deepspeed.__file__} was imported in place of {package}. Run `make setup`.")
     deepspeed.init_distributed()
     deepspeed.get_accelerator().set_device(rank)
+    # The launcher sets it. Without it, ZeRO-3 on CPUs starts a subprocess for each bucket of gradients. Any earlier,
+    # it would leave a buffer in /dev/shm for each run.
+    os.environ["LOCAL_SIZE"] = str(ranks)
     result = function(*args)
     torch.distributed.barrier()
     if rank == 0:
