@@ -237,6 +237,14 @@ TOPICS = [
             In(f"{ZERO_TESTS} {SP_TESTS}", using="save_checkpoint|save_16bit|save_steps|engine.save_pretrained"),
         ]),
     Topic(
+        "plain-backward", "Divide a plain backward by the accumulation steps once",
+        symptom="""With N accumulation steps under ZeRO-1 or 2, loss.backward() on a transformers output trains with
+            1/N of the gradient, and with less if the model also returns hidden states.""",
+        cause="Each of the engine's outputs divides what passes it, and the loss's gradient passes the logits too.",
+        fix="Multiply back what one output passes to another, and hook a tensor that is returned twice only once.",
+        files="runtime/output_scaling.py test_plain_backward.py " + TEST_HELPERS,
+        hunks=[In(ENGINE, using="scale_once|preprocess_per_tensor_fn")]),
+    Topic(
         "build-lock", "Recover from the lock of a killed op build",
         symptom="After a job is killed while it compiles an op, every later start waits forever.",
         cause="torch's build lock is a file that only its maker removes.",

@@ -93,7 +93,8 @@ def stock_loss_arguments(logits: Any,
                          shift_labels: torch.Tensor | None = None,
                          **_: Any) -> tuple[torch.Tensor, int, Any]:
     """From a call of that loss: each token's target, the target that does not count, and the divisor if given."""
-    return next_tokens(labels, ignore_index) if shift_labels is None else shift_labels, ignore_index, num_items_in_batch
+    return next_tokens(labels,
+                       ignore_index) if shift_labels is None else shift_labels, ignore_index, num_items_in_batch
 
 
 def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:

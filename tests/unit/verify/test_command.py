@@ -153,9 +153,8 @@ class TestFootprint(DistributedTest):
         parameters = tiny_model().num_parameters()
         engine = deepspeed.initialize(model=tiny_model(), config=config)[0]
         engine.backward(engine(**random_batch(0)).loss)
-        kept = [engine.optimizer.grad_partitions_flat_buffer] if stage == 3 else [
-            param.grad for param in engine.module.parameters()
-        ]
+        kept = [engine.optimizer.grad_partitions_flat_buffer
+                ] if stage == 3 else [param.grad for param in engine.module.parameters()]
         gradients = sum(grad.nbytes for grad in kept)
         engine.step()
         engine.backward(engine(**random_batch(1)).loss)

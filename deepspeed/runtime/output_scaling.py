@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Divides the gradient of a plain loss.backward() by the accumulation steps once, at the engine's outputs.
+
+One output often lies behind another, as logits lie behind a loss. What reaches it from there has been divided
+already, so that part is multiplied back on its way.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+Node = Any
+
+
+@torch.compiler.disable
+def scale_once(outputs: Any, scale: Callable[[torch.Tensor], torch.Tensor], steps: Callable[[], int]) -> None:
+    """`scale` divides a gradient by `steps()`, or returns the same tensor if this backward needs no scaling."""
+    tensors = {id(tensor): tensor for tensor in _with_gradient(outputs)}.values()
+    scaling = _Scaling(scale, steps, may_nest=len(tensors) > 1)
+    for tensor in tensors:
+        node: Node = tensor.grad_fn
+        node.metadata[scaling, tensor.output_nr] = True
+        tensor.register_hook(scaling.enter)
+
+
+def _with_gradient(outputs: Any) -> Iterator[torch.Tensor]:
+    if isinstance(outputs, (tuple, list, dict)):
+        for item in outputs.values() if isinstance(outputs, dict) else outputs:
+            yield from _with_gradient(item)
+    elif torch.is_tensor(outputs) and outputs.grad_fn is not None:
+        yield outputs
+
+
+class _Scaling:
+    """For one forward. The graph holds it, so it holds no node: it is the key of its marks in their metadata."""
+
+    def __init__(self, scale: Callable[[torch.Tensor], torch.Tensor], steps: Callable[[], int], *,
+                 may_nest: bool) -> None:
+        self._scale, self._steps, self._may_nest = scale, steps, may_nest
+        # Of the running backward. A retained graph may be used in both ways.
+        self._divisor = 1
+
+    def enter(self, grad: torch.Tensor) -> torch.Tensor:
+        scaled = self._scale(grad)
+        self._divisor = 1 if scaled is grad else self._steps()
+        if self._may_nest and self._divisor > 1:
+            self._hook_inner_uses(torch._C._current_autograd_node())
+        return scaled
+
+    def _hook_inner_uses(self, root: Node) -> None:
+        nodes = [root]
+        while nodes:
+            node = nodes.pop()
+            # A parameter's node outlives the graph, and would collect marks.
+            if node is None or not node.next_functions or self in node.metadata:
+                continue
+            node.metadata[self] = True
+            nodes += [child for child, _ in node.next_functions]
+            to_output = [child is not None and (self, slot) in child.metadata for child, slot in node.next_functions]
+            if any(to_output):
+                node.register_hook(functools.partial(self._undo, to_output))
+
+    def _undo(self, to_output: list[bool], grads: tuple, _: tuple) -> tuple:
+        return tuple(grad * self._divisor if undo and grad is not None else grad
+                     for grad, undo in zip(grads, to_output, strict=True))
