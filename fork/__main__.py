@@ -59,9 +59,11 @@ def _parser(fork: Fork) -> argparse.ArgumentParser:
 
 
 def _pull_request(fork: Fork, options: argparse.Namespace) -> None:
+    if options.test in [topic.name for topic in topics.TOPICS]:
+        raise ForkError(f"--test took {options.test} for pytest's arguments. Name the topics before it.")
     commits = series.plan(fork, topics.TOPICS, topics.LEFT_OUT, options.topics)
     folder = options.output.resolve()
-    print(series.write_series(fork, commits, folder))
+    print(series.write_series(fork, commits, folder, topics.NOTES))
     print(f"The description is {folder / series.DESCRIPTION}. In a clone of upstream at v{fork.release.version}:\n"
           f"    git am --signoff {shlex.quote(str(folder))}/*.patch")
     if options.test is not None and (failed := trial.run_tests(fork, commits, shlex.split(options.test))):
@@ -69,6 +71,8 @@ def _pull_request(fork: Fork, options: argparse.Namespace) -> None:
 
 
 def _rebase(fork: Fork, options: argparse.Namespace) -> None:
+    if options.version is None and (options.sha256 or options.sdist):
+        raise ForkError("--sha256 and --sdist go with a VERSION. To use them, start again after `--abort`.")
     rebase = Rebase(fork)
     if options.abort:
         return rebase.abort()

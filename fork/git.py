@@ -5,6 +5,7 @@
 
 import os
 import subprocess
+from collections.abc import Iterable
 from pathlib import Path
 
 from . import ForkError
@@ -28,6 +29,12 @@ def user(root: Path) -> tuple[str, str]:
         raise ForkError("The commits need an author. Set one with `git config user.name` and `git config user.email`.")
     name, _, rest = found.stdout.decode().partition(" <")
     return name, rest.partition(">")[0]
+
+
+def uncommitted(root: Path, paths: Iterable[str]) -> list[str]:
+    """What `git status` lists under `paths`, with the user's settings. Nothing, outside a repository."""
+    found = _run(("status", "--porcelain", "--", *paths), root, dict(os.environ))
+    return [line[3:] for line in found.stdout.decode().splitlines()]
 
 
 def start(folder: Path, author: tuple[str, str] = ("python -m fork", "")) -> None:

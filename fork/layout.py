@@ -40,6 +40,8 @@ def place_of(path: str) -> str:
 def converted(path: str, content: bytes, shipped: Collection[str]) -> bytes:
     """`content` as it must be at place_of(path)."""
     if path.startswith("tests/") and path.endswith(".py"):
+        # The marker is our harness's.
+        content = re.sub(rb"(?m)^(@pytest.mark.multigpu\n|pytestmark = pytest.mark.multigpu\n\n)", b"", content)
         return re.sub(rb"(?<![\w.])unit(?=\.(?!common\b|ranks\b)[a-z_]| import )", f"unit.{NAME}".encode(), content)
     if path.startswith("docs/") and path.endswith(".md"):
         return _page(path, content.decode(), shipped).encode()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from . import ForkError, git, hunks, names
 from .release import Release, fetch, with_pin
-from .tree import Files, Fork, differing, digests, read, write
+from .tree import ROOTS, SETUP, Files, Fork, differing, digests, read, write
 
 _PIN = "fork/release.py"
 _MARKER = re.compile(rb"(?m)^(<{7}|>{7}) ")
@@ -42,6 +42,8 @@ class Rebase:
             raise ForkError(f"The fork is on {version} already.")
         fork.assemble()
         self._refuse_edits()
+        if changed := git.uncommitted(fork.root, [*ROOTS, SETUP + hunks.SUFFIX, _PIN]):
+            raise ForkError(f"Commit or stash these first, so that git can undo the rebase: {changed}")
         shutil.rmtree(self._folder, ignore_errors=True)
         release = fetch(version, sha256, archive, self._release, "--sdist")
 
@@ -60,8 +62,12 @@ class Rebase:
         """Export the merge and move the pin. Returns the new pin, and the names that our code no longer finds."""
         fork, state = self._fork, self._read_state()
         release = Release(**state["release"])
+        is_committed = git.git("branch", "--list", "--merged=HEAD", release.name, cwd=self.merge)
+        if not is_committed and not (self.merge / ".git" / "MERGE_HEAD").is_file():
+            raise ForkError(f"The merge in {self.merge} was given up, and going on would undo {release.name}'s own "
+                            "changes. Run `python -m fork rebase --abort`, and start again.")
         merged, pristine = read(self.merge), read(self._release)
-        if conflicts := self._conflicts(merged):
+        if conflicts := self._conflicts(merged, pristine):
             raise ForkError(f"The fork and {release.name} conflict, and the repository is unchanged:\n  " +
                             "\n  ".join(conflicts) + f"\nResolve each file in {self.merge} and `git add` or `git rm` "
                             "it there. Then run `python -m fork rebase --continue`, or give up with `--abort`.")
@@ -87,14 +93,18 @@ class Rebase:
         ours[_PIN] = with_pin(current[_PIN].decode(), release).encode()
         _write_all(fork.root, current, ours)
 
+        # A part of a copy would have the stamp too, and pass for the release.
+        copy = shutil.copytree(self._release, self._folder / "copy", dirs_exist_ok=True)
         shutil.rmtree(fork.upstream, ignore_errors=True)
-        shutil.copytree(self._release, fork.upstream)
+        copy.rename(fork.upstream)
         Fork(fork.root, release, fork.tree).assemble()
         shutil.rmtree(self._folder)
         return release, lost
 
     def abort(self) -> None:
-        self._read_state()
+        if self._read_state()["release"]["sha256"] in (self._fork.root / _PIN).read_text():
+            raise ForkError("The repository has been written already. Finish with `python -m fork rebase --continue`, "
+                            "and undo it with `git stash --include-untracked`.")
         shutil.rmtree(self._folder)
 
     def _read_state(self) -> dict:
@@ -114,12 +124,11 @@ class Rebase:
         git.git("branch", branch, cwd=self.merge)
         git.git("checkout", "--quiet", "--detach", cwd=self.merge)
 
-    def _conflicts(self, merged: Files) -> list[str]:
+    def _conflicts(self, merged: Files, pristine: Files) -> list[str]:
         sides: dict[str, set[str]] = {}
         for entry in filter(None, git.git("ls-files", "--unmerged", "-z", cwd=self.merge).decode().split("\0")):
             fields, path = entry.split("\t")
             sides.setdefault(path, set()).add(fields[-1])
-        pristine = read(self._release)
         marked = [path for path in merged if merged[path] != pristine.get(path) and _MARKER.search(merged[path])]
         lines = []
         for path in sorted({*sides, *marked}):

@@ -48,7 +48,7 @@ def plan(fork: Fork, topics: Sequence[Topic], left_out: Topic, only: Sequence[st
     return commits
 
 
-def write_series(fork: Fork, commits: list[Commit], folder: Path) -> str:
+def write_series(fork: Fork, commits: list[Commit], folder: Path, notes: str) -> str:
     """Replace the patches and their description in `folder`. Returns the table of commits."""
     if folder.exists() and not folder.is_dir():
         raise ForkError(f"{folder} is a file. Name a folder for the patches.")
@@ -73,7 +73,7 @@ def write_series(fork: Fork, commits: list[Commit], folder: Path) -> str:
                  "".join(rows))
         for old in folder.glob(_PATCHES):
             old.unlink()
-        write(folder / DESCRIPTION, _description(fork, commits, table).encode())
+        write(folder / DESCRIPTION, _description(fork, commits, table, notes).encode())
         for patch in out.iterdir():
             write(folder / patch.name, patch.read_bytes())
     return table
@@ -122,11 +122,11 @@ def _row(number: int, commit: Commit, commits: list[Commit], repository: Path) -
     return f"| {number} | {commit.topic.name} | {needs} | {' | '.join(cell.strip() for cell in cells)} |\n"
 
 
-def _description(fork: Fork, commits: list[Commit], table: str) -> str:
+def _description(fork: Fork, commits: list[Commit], table: str, notes: str) -> str:
     sections = [
         f"Against v{fork.release.version}. Each commit can be taken with only those that it needs. Sizes are in "
         f"lines. The tests are in `{layout.TESTS}/`.",
-        table.rstrip()
+        table.rstrip(), " ".join(notes.split())
     ]
     for number, commit in enumerate(commits, 1):
         sections.append(f"## {number}. {commit.topic.subject}")

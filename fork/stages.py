@@ -27,7 +27,7 @@ class Stages:
         self._edited: dict[str, list[tuple[Hunk, str | None]]] = {}
         self._new: dict[str, set[str]] = {}
         self._cuts: dict[tuple, list[Line]] = {}
-        ours = fork.ours() | layout.tests_and_pages(fork.root)
+        self._ours = ours = fork.ours() | layout.tests_and_pages(fork.root)
         for path, content in sorted(ours.items()):
             if path.endswith(hunks.SUFFIX):
                 self._sort_hunks(path.removesuffix(hunks.SUFFIX), content)
@@ -47,6 +47,12 @@ class Stages:
         if lost := [path for path in wanted if self.whole.get(path) != wanted[path]]:
             raise ForkError(
                 f"The series would not give the assembled fork. LEFT_OUT in {TABLE} matches:{_listed(lost)}")
+        if emptied := [
+                path for path in shipped
+                if b"def test" in ours[path] and b"def test" not in self.whole.get(layout.place_of(path), b"")
+        ]:
+            raise ForkError(f"The `parts` of LEFT_OUT in {TABLE} take every test of:{_listed(emptied)}\nRewrite the "
+                            "tests, or add the file to its `files`.")
         whole = self.whole | layout.UPSTREAM_HARNESS
         if harness := [
                 f"{path}: {name}" for path in self.whole if path.startswith("tests/")
@@ -112,7 +118,12 @@ class Stages:
 
     def _new_file(self, path: str, has_come: bool, active: Collection[str]) -> list[Line]:
         place = layout.place_of(path)
-        return self._cut(path, place, [Line("+", text) for text in _lines(self._final[place])], has_come, active)
+        content = self._final[place]
+        if path.endswith(".md"):
+            # A link comes with the page that it leads to.
+            there = [other for other, owners in self._new.items() if not owners.isdisjoint(active)]
+            content = layout.converted(path, self._ours[path], there)
+        return self._cut(path, place, [Line("+", text) for text in _lines(content)], has_come, active)
 
     def _cut(self, path: str, place: str, lines: list[Line], has_come: bool, active: Collection[str]) -> list[Line]:
         rules = [(topic.name in active, rule) for topic in self._topics for rule in topic.parts

@@ -17,7 +17,7 @@ SUPPORT = "sequence_parallel/engine_support.py"
 BUILDING = f"{ZERO_INIT} zero/{{block,meta_parameters,sharded_module}}.py"
 ZERO_TESTS = "runtime/zero/test_*.py"
 SP_TESTS = "sequence_parallel/{scripts,test_*}.py"
-TEST_HELPERS = "unit/{oracle,util,versions}.py verify/oracle.py"
+TEST_HELPERS = "unit/{oracle,util}.py verify/oracle.py"
 
 # yapf: disable
 TOPICS = [
@@ -29,7 +29,10 @@ TOPICS = [
         cause="""zero.Init copies each parameter to the device as its module is built, which a meta tensor does not
             allow. It recognises only a device="meta" keyword, and nothing checks that the storage was filled.""",
         fix="""Meta modules stay as they are until the block ends, and then get shards that are marked as unfilled.
-            load_state_dict writes into the shards. The first forward names any tensor that never got values.""",
+            load_state_dict writes into the shards. The first forward names any tensor that never got values.
+            Also, tensor constructors inside the block no longer round positions and constants to 16 bits, ZeRO-3's
+            initialize shards a model without first moving and broadcasting all of it, and a write to a shard reaches
+            the optimizer's fp32 copy. deepspeed.verify.oracle, which the tests use, compares a step with PyTorch's.""",
         files="""zero/{block,constructors,meta_parameters,placement,sharded_module,shards,unfilled_guard}.py
             test_{meta_parameters,shard_at_initialize}.py """ + TEST_HELPERS,
         hunks=[
@@ -69,14 +72,14 @@ TOPICS = [
             engine then sums over the sequence-parallel group again.""",
         fix="""Add deepspeed.sequence_parallel_loss, whose gradient stays on its rank. engine.backward finds such
             collectives in a loss's graph and divides what passes through them. A script that compensates must stop,
-            or set sequence_parallel_loss_correction to false.""",
+            or set sequence_parallel_loss_correction to false. At stage 0, a second backward before the step no longer
+            sums the first one's gradient over the group again.""",
         files="""sequence_parallel/{engine_support,loss,loss_graph}.py
             sequence_parallel/{scripts,test_loss,test_loss_graph}.py """ + TEST_HELPERS,
         hunks=[
             In(f"{CONFIG} runtime/constants.py", using="SEQ_PARALLEL_LOSS_CORRECTION"),
             In(ENGINE, using="EngineSupport|after_forward|count_loss_once|summed_at_step"),
-        ],
-        parts=[In("sequence_parallel/{inputs,layout}.py", "SliceTag tag_of WindowPlace")]),
+        ]),
     Topic(
         "config", "Read configs as people write them",
         symptom="""A number written as text raises a TypeError, "false" turns a feature on, and an "auto" that nothing
@@ -109,7 +112,7 @@ TOPICS = [
             In(BUILDING, "Block.{replace,put_back} _NO_ENGINE _resize_token_embeddings"),
             In("zero/block.py", using="_replaced"),
             In("zero/constructors.py", "new_tensor"),
-            In("zero/shards.py", "own_source"),
+            In("zero/shards.py", "own_source is_in_memory"),
         ]),
     Topic(
         "from-pretrained", "Load only each rank's shard in from_pretrained",
@@ -119,14 +122,15 @@ TOPICS = [
         fix="""zero.Init has transformers build the model without weights and run its ordinary loader on tensors that
             are read lazily. Each rank reads its own range of each. transformers stays optional.""",
         needs=["sharded-model", "config"],
-        files="""zero/*.py hf_internals/*.py comm/together.py runtime/zero/test_*.py docs/loading.md""",
+        files="""zero/*.py hf_internals/*.py comm/together.py runtime/zero/test_*.py unit/versions.py
+            docs/{loading,versions}.md""",
         hunks=[In(ZERO_INIT, using=r"read_precision|loader\.detach|deferred\."), In(ENGINE, using="_open_shards")],
         parts=[
             In(BUILDING, using=r"\.loader\b"),
             In("zero/block.py", "switched _switch"),
             In("zero/placement.py", "cast_open_shards match_open_shards _cast"),
             In("runtime/config_input.py", "precision_is_auto"),
-            In(ZERO_TESTS, using="from_pretrained"),
+            In("test_{empty_parameters,sharded_module,working_set}.py", using="from_pretrained"),
         ]),
     Topic(
         "attention", "Make Ulysses attention exact, and keep it to the registered model",
@@ -143,9 +147,10 @@ TOPICS = [
         parts=[
             In(SUPPORT, using=r"_attached|has_mpu|registration|_param_dict|sequence_parallel_size alone|config\.get"),
             In(SUPPORT, "ensure_groups _EXAMPLE"),
-            In("sequence_parallel/layout.py", "SliceTag", using="Layout"),
             In("sequence_parallel/config.py", "KEY Memory"),
-            In("sequence_parallel/loss_graph.py", "mark_beside"),
+            In("sequence_parallel/loss.py", "LOSS_WEIGHT weighted _Weighted"),
+            In("sequence_parallel/loss_graph.py", "mark_beside _StandIn"),
+            In("sequence_parallel/loss_graph.py", using="stand_in"),
             In("sequence_parallel/test_loss*.py", "TestModelLossFunction.*"),
             In("sequence_parallel/test_loss*.py", using="hand_sliced"),
             # Its batch leaves one slice without labels, for which a model's own loss is NaN until here.
@@ -165,13 +170,15 @@ TOPICS = [
             In(ULYSSES, "UlyssesSPDataLoaderAdapter"),
             In(INITIALIZE, using="engine_groups.restore"),
             In(ENGINE, "clip_fp32_gradients backward_prologue"),
-            In(ENGINE, using="shard_loader|shards_data"),
+            In(ENGINE, using=r"shard_loader|shards_data|^ *follow_window\("),
         ],
         parts=[
-            In(SUPPORT, using=r"\bblock\b|shard_loader|\bplaces\b|window_place|_needs_weight|has_others"),
-            In(SUPPORT, "EngineGroups _follow_window"),
-            In(SUPPORT, "after_forward", using="is_grad_enabled"),
-            In("sequence_parallel/loss.py", "has_weight"),
+            In(SUPPORT, using=r"\bblock\b|shard_loader|\b_place\b|_needs_weight"),
+            In(SUPPORT, "EngineGroups window_follower _follow_window _check_loader_loss"),
+            In(ENGINE, using="window_follower"),
+            In("sequence_parallel/loss.py", "has_weight _weights_of_terms _weighted_once"),
+            In("sequence_parallel/loss.py", using=r"\btag\b"),
+            In("sequence_parallel/loss_graph.py", "is_whole"),
             In(f"runtime/config_batch.py {INITIALIZE}", using="read_block|engine_groups"),
             In(SP_TESTS, using=r"block_engine|through_the_|adapter\(|Adapter\(|shard_loader"),
         ]),
@@ -200,7 +207,7 @@ TOPICS = [
         symptom="Each small persistent parameter costs a collective after every step, and gloo sends gradients twice.",
         cause="They are gathered one at a time, and gloo's reduce-scatter is an all-reduce.",
         fix="Gather them together, and reduce-scatter with an all-to-all on gloo.",
-        needs=["meta"],
+        needs=["sharded-model"],
         files="zero/persistent.py docs/speed.md",
         hunks=[In("coalesced_collectives.py"), In("zero/stage3.py", using=r"persistent\.")]),
     Topic(
@@ -271,7 +278,13 @@ TOPICS = [
 # What belongs to the fork alone. Nothing else outside the package, tests/unit/ and docs/ is ever shipped.
 LEFT_OUT = Topic(
     "left out",
-    files="unit/{common,plugin,preload,pristine,ranks}.py docs/{demo,install,upstream,versions}.md",
+    files="unit/{common,plugin,preload,pristine,ranks}.py docs/{demo,install,upstream}.md",
     # Tests that use our harness beyond DistributedTest, or files of this repository.
     parts=[In("tests/*", using=r"\b(free_port|gpu_count|BUILD_TIMEOUT|choose_backend)\b|__file__\).*parent")])
 # yapf: enable
+
+# For the text of the pull request.
+NOTES = """The new modules need Python 3.10. The tests need hypothesis and peft, which requirements-dev.txt lacks, and
+    were run with torch 2.13.0 and transformers 5.27.1 on CPUs with gloo. The NCCL and CUDA paths have not been run.
+    working_set.py, loss_graph.py and some tests name torch.distributed, since they deal with scripts that call it
+    directly. The benchmarks, examples and make targets that the pages mention are in the fork, not in this series."""

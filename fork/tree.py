@@ -127,8 +127,13 @@ class Fork:
     def _plant(self) -> None:
         if self.tree.exists() and any(self.tree.iterdir()):
             raise ForkError(f"{self.tree} was not fully assembled by this tool. Save what you need and delete it.")
-        self.copy_release(self.tree)
-        self._agree(read(self.tree))
+        # Beside it, so that an interrupted run leaves no tree.
+        partial = self.tree.with_name(f"{self.tree.name}.partial")
+        self.copy_release(partial)
+        (partial / self._agreed_path.name).write_text(json.dumps(digests(read(partial))))
+        if self.tree.exists():
+            self.tree.rmdir()
+        partial.rename(self.tree)
 
     def _compare(self, wanted: Files) -> tuple[list[str], list[str]]:
         """The files that changed in the repository alone, and those that changed in the tree alone."""

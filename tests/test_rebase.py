@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """python -m fork rebase, between small made-up releases."""
 
+import shutil
 import subprocess
 import sys
 
@@ -135,6 +136,49 @@ def test_a_failed_write_is_undone_and_can_be_tried_again(fork, monkeypatch):
     assert state(fork)[2] == "1.1"
 
 
+def test_a_merge_that_git_gave_up_is_not_exported(fork):
+    before = state(fork)
+    git(in_conflict(fork), "merge", "--abort")
+    with pytest.raises(SystemExit, match="was given up"):
+        main(["rebase", "--continue"], fork)
+    assert state(fork) == before
+
+
+def test_a_merge_may_be_committed(fork):
+    resolve(merge := in_conflict(fork))
+    git(merge, "-c", "commit.gpgSign=false", "commit", "--quiet", "--no-edit")
+    main(["rebase", "--continue"], fork)
+    assert (fork.tree / "deepspeed/engine.py").read_text() == RESOLVED
+
+
+def test_work_that_is_not_committed_is_refused(fork):
+    git(fork.root, "init", "--quiet")
+    with pytest.raises(SystemExit, match="Commit or stash.*deepspeed/"):
+        start(fork, MOVED_DOWN)
+
+
+@pytest.mark.parametrize("copy", [1, 2], ids=["the release", "the tree"])
+def test_ctrl_c_during_a_copy_leaves_no_part_that_passes_for_whole(fork, monkeypatch, copy):
+    copytree, copies = shutil.copytree, []
+
+    def interrupted(source, target, *args, **kwargs):
+        result = copytree(source, target, *args, **kwargs)
+        copies.extend([target] if not args else [])
+        if len(copies) == copy:
+            (target / "deepspeed/utils.py").unlink()
+            raise KeyboardInterrupt
+        return result
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(shutil, "copytree", interrupted)
+        start(fork, MOVED_DOWN)
+    assert (fork.upstream / "deepspeed/utils.py").exists()
+    with pytest.raises(SystemExit, match="written already.*--continue"):
+        main(["rebase", "--abort"], fork)
+    main(["rebase", "--continue"], fork)
+    assert state(fork)[2] == "1.1" and (fork.tree / "deepspeed/utils.py").exists()
+
+
 def test_a_tree_follows_a_pin_that_was_moved_back(fork):
     before = fork.ours()
     start(fork, MOVED_DOWN)
@@ -155,6 +199,7 @@ def test_a_tree_follows_a_pin_that_was_moved_back(fork):
     ("1.2 --sdist {archive}", "has no folder deepspeed-1.2"),
     ("1.1 --sdist {archive}.gone", "is not a file. Set --sdist"),
     ("1.1 --sdist {root}/fork/release.py", "not a source release"),
+    ("--continue --sha256 " + "0" * 64, "go with a VERSION"),
     ("--continue", "No rebase is under way"),
     ("--abort", "No rebase is under way"),
 ])

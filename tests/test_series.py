@@ -64,6 +64,7 @@ def test_the_series_turns_the_release_into_the_assembled_fork(tmp_path):
     assert {"tests/unit/longseq/oracle.py", "docs/_tutorials/longseq-loading.md"} <= beside
     assert all("longseq" in name for name in beside)
     assert not [name for name in beside if name.endswith(("/common.py", "/ranks.py", "/plugin.py", "-install.md"))]
+    assert not [name for name in beside if name.endswith(".py") and "multigpu" in (clone / name).read_text()]
     assert not subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", layout.TESTS],
                               cwd=clone).returncode
 
@@ -200,6 +201,18 @@ def test_faults_are_named_and_nothing_is_written(fork, monkeypatch, table, files
     assert not (fork.root / "build/pr/pull-request.md").exists()
 
 
+def test_a_test_file_cannot_be_sent_without_its_tests(fork):
+    with pytest.raises(ForkError, match="take every test of:\n  tests/unit/test_engine.py"):
+        series.plan(fork, topics.TOPICS, replace(LEFT_OUT, parts=[In("tests/*", using="def test")]))
+
+
+def test_a_link_comes_with_its_page(fork):
+    put(fork.root / "docs", {"load.md": "# Load\n\n[Save](save.md)\n", "save.md": "# Save\n"})
+    table = [replace(LOADING, files=f"{LOADING.files} load.md"), replace(SAVING, files="save.md"), SCRIPT]
+    pages = [commit.files["docs/_tutorials/longseq-load.md"] for commit in series.plan(fork, table, LEFT_OUT)]
+    assert [page.splitlines()[-1] for page in pages[:2]] == [b"Save", b"[Save](/tutorials/longseq-save/)"]
+
+
 def test_the_package_cannot_be_left_out(fork):
     with pytest.raises(ForkError, match="would not give the assembled fork.*\n  bin/tool"):
         series.plan(fork, [LOADING, SAVING], replace(LEFT_OUT, files="bin/tool"))
@@ -208,6 +221,8 @@ def test_the_package_cannot_be_left_out(fork):
 def test_an_unknown_topic_and_an_unknown_author(fork, monkeypatch):
     with pytest.raises(SystemExit, match="no topic 'lost'. The topics are loading, saving, script"):
         main(["pr", "lost"], fork)
+    with pytest.raises(SystemExit, match="Name the topics before it"):
+        main(["pr", "--test", "saving"], fork)
     monkeypatch.delenv("GIT_AUTHOR_EMAIL")
     monkeypatch.delenv("EMAIL", raising=False)
     with pytest.raises(SystemExit, match="need an author.*git config user.email"):

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from unit.common import DistributedTest, close_kept_ranks, run_distributed
+from unit.common import DistributedTest, choose_backend, close_kept_ranks, gpu_count, run_distributed
 
 
 def pytest_addoption(parser):
@@ -23,6 +23,9 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if not isinstance(pyfuncitem.instance, DistributedTest):
+        if pyfuncitem.get_closest_marker("multigpu"):
+            # It starts two ranks of its own.
+            choose_backend(None, 2, gpu_count(), pyfuncitem.config.getoption("require_nccl"))
         return None
     names = inspect.signature(pyfuncitem.obj).parameters
     run_distributed(pyfuncitem, {name: value for name, value in pyfuncitem.funcargs.items() if name in names})

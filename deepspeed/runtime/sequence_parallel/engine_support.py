@@ -13,6 +13,7 @@ import torch
 
 from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.config_input import DeepSpeedConfigError
+from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils import groups, log_dist_once
 
@@ -20,7 +21,7 @@ from . import parallel_state_sp
 from .config import KEY, read_block
 from .inputs import WindowPlace
 from .loss import has_weight
-from .loss_graph import count_loss_once, mark_activations
+from .loss_graph import count_loss_once, is_whole, mark_activations
 
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
 
@@ -128,10 +129,12 @@ class EngineSupport:
                            shifts=models.predicts_next_token(model.path[0]),
                            window=engine.gradient_accumulation_steps)
 
-    def after_forward(self, engine: Any, outputs: Any) -> Callable[[], None]:
-        """Returns what to call when backward reaches these outputs."""
+    def after_forward(self, engine: Any, outputs: Any) -> None:
         if engine.sequence_parallel_size > 1:
             mark_activations(outputs)
+
+    def window_follower(self, engine: Any) -> Callable[[], None]:
+        """What to call when backward reaches the forward that has just ended."""
         places = [model.window_place for model in self._attached if model.window_place is not None]
         for model in self._attached:
             model.window_place = None
@@ -147,16 +150,25 @@ class EngineSupport:
         correct = engine._config.seq_parallel_loss_correction
         group = engine.seq_parallel_group if engine.sequence_parallel_size > 1 else None
         # On a slice without labels, a script may put zero times the logits in place of the loss.
-        checked = correct and self._place is not None and self._place.labels != 0
+        if correct and self._place is not None and self._place.labels != 0:
+            self._check_loader_loss(engine, loss, group)
+        return count_loss_once(loss, group, correct_collectives=correct)
+
+    def _check_loader_loss(self, engine: Any, loss: torch.Tensor, group: Any) -> None:
         has_others = engine.train_batch_size() > engine.train_micro_batch_size_per_gpu()
-        if checked and has_others and self._needs_weight and not has_weight(loss):
+        if has_others and self._needs_weight and not has_weight(loss):
             log_dist_once(
                 "This loss does not have its batch's weight, so batches count the same whatever their numbers of "
                 "labels. For a mean over tokens, use .loss or sequence_parallel_loss with the batch's own "
                 'shift_labels, unless you multiply by batch["loss_weight"] yourself.',
                 ranks=[0],
                 level=logging.WARNING)
-        return count_loss_once(loss, group, correct_collectives=correct, needs_whole=checked)
+        # A local part is more likely a slice's mean than a share.
+        if group is not None and loss.grad_fn is not None and not is_whole(loss, group):
+            raise ValueError(
+                "This loss, or a term of it, covers only this rank's slice of a batch from shard_loader. Use the "
+                'model\'s .loss, and deepspeed.sequence_parallel_loss(term, batch["shift_labels"]) for each term of your '
+                f'own. If it is a share that you have weighted yourself, set "{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
 
     def remove(self) -> None:
         for model in self._attached:

@@ -28,8 +28,7 @@ def sequence_parallel_loss(loss: torch.Tensor,
 
     The result is the same float32 scalar on every rank, ready for ``engine.backward``. It costs one all-reduce of
     two numbers, nothing in backward, and no host sync. A shard with no labels adds nothing, even if its ``loss`` is
-    NaN, and a sequence with no labels gives 0. If the labels come from ``engine.shard_loader``, the gradient has that
-    batch's weight.
+    NaN, and a sequence with no labels gives 0.
 
     Args:
         loss: this rank's scalar loss over its shard.
@@ -45,14 +44,22 @@ def sequence_parallel_loss(loss: torch.Tensor,
         raise ValueError(f"The loss has shape {tuple(loss.shape)}. Pass one number: its mean over the labelled "
                          'tokens, or their sum with reduction="sum".')
     tag = tag_of(shift_labels)
-    if group is None:
-        group = default_group() if tag is None else tag.group
-    weights = _weights_of_terms(loss) if tag is not None and LOSS_WEIGHT in tag.inputs else set()
-    if len(weights) > 1:
+    if group is None and tag is not None:
+        group = tag.group
+    elif group is None:
+        group = default_group()
+    whole = whole_loss(loss, shift_labels, group, reduction=reduction, ignore_index=ignore_index)
+    # Labels from engine.shard_loader bring their batch's weight.
+    if tag is not None and LOSS_WEIGHT in tag.inputs:
+        return _weighted_once(whole, loss, tag.inputs[LOSS_WEIGHT])
+    return whole
+
+
+def _weighted_once(whole: torch.Tensor, own: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if len(weights := _weights_of_terms(own)) > 1:
         raise ValueError("A model's .loss is the whole sequence's already, and has its weight. Pass only your own "
                          "term to sequence_parallel_loss, and add .loss to the result.")
-    whole = whole_loss(loss, shift_labels, group, reduction=reduction, ignore_index=ignore_index)
-    return weighted(whole, tag.inputs[LOSS_WEIGHT]) if tag is not None and weights == {False} else whole
+    return whole if True in weights else weighted(whole, weight)
 
 
 def whole_loss(loss: torch.Tensor,

@@ -52,32 +52,19 @@ def mark_beside(whole_loss: torch.Tensor, logits: torch.Tensor | None) -> None:
     node.metadata[_BESIDE] = _StandIn(weakref.ref(own), own.group, own._input_metadata[0].shape)
 
 
-def count_loss_once(loss: torch.Tensor,
-                    sp_group: Any,
-                    *,
-                    correct_collectives: bool = True,
-                    needs_whole: bool = False) -> torch.Tensor:
+def count_loss_once(loss: torch.Tensor, sp_group: Any, *, correct_collectives: bool = True) -> torch.Tensor:
     """The tensor to call backward on in place of `loss`. Its value is only fit for that.
 
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
         correct_collectives: False leaves a loss that uses torch's collectives as it is.
-        needs_whole: refuse a loss with a local part, which is more likely a slice's mean than a share.
     """
     if loss.grad_fn is None or (sp_group is None and not SumOfShares.ever_used):
         return loss
     sp_size = 1 if sp_group is None else dist.get_world_size(sp_group)
-    head, joins = _walk([loss.grad_fn], stop=lambda node: _is_ours(node) or _sums_gradients(node, sp_group))
-    needs_whole &= sp_group is not None
-    if not joins and not needs_whole:
+    joins, behind, local = _split(loss, sp_group)
+    if not joins:
         return loss
-    behind, _ = _walk([child for node in joins for child in _children(node)], stop=lambda _: False)
-    local = _local_nodes(head, joins, behind)
-    if needs_whole and (local or not joins):
-        raise ValueError(
-            "This loss, or a term of it, covers only this rank's slice of a batch from shard_loader. Use the model's "
-            '.loss, and deepspeed.sequence_parallel_loss(term, batch["shift_labels"]) for each term of your own. If '
-            f'it is a share that you have weighted yourself, set "{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
     _complete_earlier_sums(joins, behind)
 
     terms = _whole_terms(local)
@@ -100,6 +87,19 @@ def count_loss_once(loss: torch.Tensor,
         # Its backward does not sum over its group, as that of torch's collectives does.
         _scale_gradient(node, 0, dist.get_world_size(node.group) / (1 if node in whole else sp_size))
     return loss / sp_size if whole and not local else loss
+
+
+def is_whole(loss: torch.Tensor, sp_group: Any) -> bool:
+    """Whether all of `loss` has been aggregated over the group."""
+    joins, _, local = _split(loss, sp_group)
+    return bool(joins) and not local
+
+
+def _split(loss: torch.Tensor, sp_group: Any) -> tuple[set[Node], set[Node], set[Node]]:
+    """The last collectives in the graph, the nodes behind them, and the nodes after them that differ by rank."""
+    head, joins = _walk([loss.grad_fn], stop=lambda node: _is_ours(node) or _sums_gradients(node, sp_group))
+    behind, _ = _walk([child for node in joins for child in _children(node)], stop=lambda _: False)
+    return joins, behind, _local_nodes(head, joins, behind) if joins else set()
 
 
 def _local_nodes(head: set[Node], joins: set[Node], behind: set[Node]) -> set[Node]:

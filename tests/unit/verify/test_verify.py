@@ -21,7 +21,6 @@ from deepspeed.verify import trial
 from deepspeed.verify.checks import verify
 from deepspeed.verify.ranks import Ranks
 from deepspeed.verify.settings import make_settings
-from unit.common import choose_backend, gpu_count
 
 pytestmark = pytest.mark.multigpu
 
@@ -30,8 +29,7 @@ CHECKS = ["load", "plain", "packed", "padded", "prompt-masked", "save"]
 
 
 @pytest.fixture(scope="module")
-def ranks(request):
-    choose_backend(None, 2, gpu_count(), request.config.getoption("require_nccl"))
+def ranks():
     with Ranks(2) as started:
         yield started
 

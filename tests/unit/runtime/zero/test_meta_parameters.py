@@ -13,7 +13,7 @@ from deepspeed import comm as dist
 from deepspeed import zero
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, assert_same_weights, device, engine_config, engine_step, plain_step,
-                         random_batch, sgd_engine, tiny_config, tiny_model)
+                         random_batch, saved, sgd_engine, tiny_config, tiny_model)
 
 
 class Net(nn.Module):
@@ -171,6 +171,12 @@ class TestFilled(DistributedTest):
         assert_same_weights(model, reference)
         batches = [random_batch(0)]
         assert_same_step(engine_step(sgd_engine(model, engine_config()), batches), plain_step(reference, batches))
+
+    def test_from_pretrained(self, tmp_path):
+        folder, batches = saved(tiny_model(), tmp_path), [random_batch(0)]
+        with init():
+            model = AutoModelForCausalLM.from_pretrained(folder)
+        assert_same_step(engine_step(sgd_engine(model, engine_config()), batches), plain_step(tiny_model(), batches))
 
     def test_the_first_forward_runs_with_gathered_parameters(self):
         engine = sgd_engine(Net("meta"), engine_config())
