@@ -87,8 +87,11 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
         # In the files' order, which a disk reads fastest.
         place = {key: number for number, key in enumerate(tensors)}
         for name in sorted(chosen.values(), key=lambda name: place[stored[name].key]):
+            owner, _, key = name.rpartition(".")
             if is_zero_param(target := state[name]):
                 weights.write(target, stored[name])
+            elif key == "_extra_state":
+                model.get_submodule(owner).set_extra_state(stored[name].whole().to(weights.device))
             else:
                 target.data = stored[name].whole().to(weights.device, target.dtype)
     with weights.completing(model, missing):
@@ -120,8 +123,11 @@ def _initialize(model: Any, missing: Collection[str]) -> None:
     for name, module in model.named_modules():
         if not (name in holders if name else missing):
             module._is_hf_initialized = True
+    initialize = getattr(model, "initialize_weights", lambda: model.apply(model._initialize_weights))
     with told_of_zero3(False):
-        if hasattr(model, "initialize_weights"):
-            model.initialize_weights()
-        else:
-            model.apply(model._initialize_weights)
+        initialize()
+        # transformers ties afterwards, so a tied head's initialisation must not be the last word on its table.
+        if tables := {table for table in tied_weights(model).values() if table in missing}:
+            for table in tables:
+                model.get_submodule(table.rpartition(".")[0])._is_hf_initialized = False
+            initialize()

@@ -108,6 +108,26 @@ class Scored(transformers.Qwen2ForCausalLM):
             self.prompt.data.fill_(2.0)
         self.register_buffer("noise", torch.rand(4))
         self.rotation = nn.Parameter(torch.linalg.qr(torch.randn(6, 6, device=self.device))[0])
+
+
+class Counter(nn.Module):
+
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def get_extra_state(self):
+        return torch.tensor([self.count])
+
+    def set_extra_state(self, state):
+        self.count = int(state)
+
+
+class Counting(transformers.Qwen2ForCausalLM):
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.counter = Counter()
         self.gate = nn.ParameterList([torch.empty(4)])
         if dist.get_rank() == 0:
             self.gate[0].data.fill_(3.0)
@@ -237,6 +257,19 @@ class TestLoad(DistributedTest):
         folder = saved(tiny_model(), tmp_path)
         rewrite(folder, lambda old: {key: old[key] for key in old if "lm_head" not in key})
         assert_same_weights(load(route, folder, Replacing).model, tiny_model().model)
+
+    @since("4.53", "a loader for extra state")
+    def test_extra_state(self, tmp_path, route):
+        model = Counting(tiny_config())
+        model.counter.count = 7
+        assert load(route, saved(model, tmp_path), Counting).counter.count == 7
+
+    def test_a_resized_tied_table_is_initialised_as_in_transformers(self, tmp_path, route):
+        cls, options = transformers.BertForMaskedLM, dict(vocab_size=50, ignore_mismatched_sizes=True)
+        folder, name = saved(cls(tiny_config("bert")), tmp_path), "bert.embeddings.word_embeddings.weight"
+        want = cls.from_pretrained(folder, **options).state_dict()[name]
+        # The padding's row is the only one that is not random.
+        assert torch.equal(whole_weights(load(route, folder, cls, **options))[name].any(1).cpu(), want.any(1))
 
     def test_a_tied_head_with_a_bias(self, tmp_path, route):
         reference = tiny_model("phi", tie_word_embeddings=True)
