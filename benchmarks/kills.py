@@ -111,7 +111,8 @@ def outcome(package: Path, folder: Path, kind: str) -> str:
             steps = run(package, RANKS, checkpoint_steps, folder, timeout=30)
         else:
             steps = steps_of(transformers.AutoModelForCausalLM.from_pretrained(folder / "export"))
-    except Exception:
+    except Exception as error:
+        print(f"{folder}: {error!r}", file=sys.stderr)
         return "unreadable"
     returned = max(int(step) for event, saved, step in events(folder) if (event, saved) == ("end", kind))
     return {(returned, ): "old", (returned + 1, ): "new"}.get(tuple(steps), "wrong")

@@ -32,7 +32,8 @@ TOPICS = [
             load_state_dict writes into the shards. The first forward names any tensor that never got values.
             Also, tensor constructors inside the block no longer round positions and constants to 16 bits, ZeRO-3's
             initialize shards a model without first moving and broadcasting all of it, and a write to a shard reaches
-            the optimizer's fp32 copy. deepspeed.verify.oracle, which the tests use, compares a step with PyTorch's.""",
+            the optimizer's fp32 copy. deepspeed.verify.oracle, which the tests use, compares a step with
+            PyTorch's.""",
         files="""zero/{block,constructors,meta_parameters,placement,sharded_module,shards,unfilled_guard}.py
             test_{meta_parameters,shard_at_initialize}.py """ + TEST_HELPERS,
         hunks=[

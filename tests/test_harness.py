@@ -66,10 +66,13 @@ def test_choice_of_backend(wanted, gpus, backend):
     assert choose_backend(wanted, 2, gpus, require_nccl=False) == backend
 
 
-def misbehave(how, folder):
-    rank = dist.get_rank()
+def start_a_child(folder):
     child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"])
-    (folder / str(rank)).write_text(f"{os.getpid()} {child.pid}")
+    (folder / str(dist.get_rank())).write_text(f"{os.getpid()} {child.pid}")
+
+
+def misbehave(how):
+    rank = dist.get_rank()
     dist.barrier()
     if rank == 1 and how == "assert":
         answer = 41
@@ -94,9 +97,9 @@ def gone(pid):
 ])
 def test_a_bad_rank_fails_the_test_and_leaves_no_process(tmp_path, how, timeout, report):
     ranks = Ranks(2, "gloo")
-    ranks.run(gone, dict(pid=os.getpid()), timeout=None)
+    ranks.run(start_a_child, dict(folder=tmp_path), timeout=None)
     with pytest.raises(pytest.fail.Exception, match=f"(?s)^{report}"):
-        ranks.run(misbehave, dict(how=how, folder=tmp_path), timeout)
+        ranks.run(misbehave, dict(how=how), timeout)
     pids = [int(pid) for path in tmp_path.iterdir() for pid in path.read_text().split()]
     # A signal takes a moment to arrive.
     deadline = time.monotonic() + 10

@@ -167,8 +167,9 @@ class EngineSupport:
         if group is not None and loss.grad_fn is not None and not is_whole(loss, group):
             raise ValueError(
                 "This loss, or a term of it, covers only this rank's slice of a batch from shard_loader. Use the "
-                'model\'s .loss, and deepspeed.sequence_parallel_loss(term, batch["shift_labels"]) for each term of your '
-                f'own. If it is a share that you have weighted yourself, set "{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
+                'model\'s .loss, and deepspeed.sequence_parallel_loss(term, batch["shift_labels"]) for each term of '
+                "your own. If it is a share that you have weighted yourself, set "
+                f'"{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
 
     def remove(self) -> None:
         for model in self._attached:

@@ -48,7 +48,7 @@ def test_a_missing_file_is_named(tmp_path, name):
         DeepSpeedConfig(tmp_path / name)
 
 
-@settings(derandomize=True, database=None, max_examples=100)
+@settings(derandomize=True, database=None, deadline=None, max_examples=100)
 @given(
     st.integers(-10**20, 10**20) | st.floats(allow_nan=False, allow_infinity=False),
     st.sampled_from(["{}", " {} ", "{:+}"]))

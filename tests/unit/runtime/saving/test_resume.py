@@ -243,6 +243,9 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from unit.runtime.saving.scripts import *
 from unit.runtime.saving.test_resume import convert
 assert "+longseq" not in deepspeed.__version__
+# Compiling the release's op would take minutes of this test's time.
+import deepspeed.comm.torch
+deepspeed.comm.torch.build_shm_op = lambda: None
 deepspeed.init_distributed()
 folder = Path(sys.argv[1])
 for stage in (1, 2, 3):
@@ -270,7 +273,6 @@ class TestWithTheRelease(DistributedTest):
         port = [free_port()]
         dist.broadcast_object_list(port, 0)
         paths = os.pathsep.join(map(str, [RELEASE, Path(__file__).parents[3]]))
-        # Its ops would replace ours in a shared folder.
         run_python("-c",
                    ON_THE_RELEASE,
                    tmp_path,
@@ -279,7 +281,7 @@ class TestWithTheRelease(DistributedTest):
                    env=dict(os.environ,
                             PYTHONPATH=paths,
                             MASTER_PORT=str(port[0]),
-                            TORCH_EXTENSIONS_DIR=str(RELEASE.with_name("upstream_ops"))))
+                            TORCH_EXTENSIONS_DIR=str(tmp_path / "ops")))
         dist.barrier()
         for stage, extra in [(1, {}), (2, {}), (3, {}), (3, UNIVERSAL)]:
             net = Net(1)

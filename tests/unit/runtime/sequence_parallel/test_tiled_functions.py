@@ -106,8 +106,9 @@ class TestUnderZero(DistributedTest):
 
 @pytest.mark.parametrize("reduction", [None, "mean", "sum"])
 def test_joined_outputs_with_the_default_arguments(reduction):
-    layer, x = nn.Linear(3, 5), torch.randn(2, 7, 3, requires_grad=True)
-    shift = torch.randn(5, requires_grad=True)
+    torch.manual_seed(0)
+    layer, x = nn.Linear(3, 5).double(), torch.randn(2, 7, 3).double().requires_grad_()
+    shift = torch.randn(5).double().requires_grad_()
     options = {} if reduction == "mean" else dict(output_reduction=reduction)
     got = sequence_tiled_compute(lambda x, by: layer(x) + by, 7, 5, dict(x=x), dict(by=shift * 2), "x", **options)
     want = layer(x) + shift * 2 if reduction is None else getattr(layer(x) + shift * 2, reduction)()
