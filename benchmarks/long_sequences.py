@@ -47,7 +47,7 @@ def package_and_ranks(way: str, ranks: int) -> tuple[Path, int]:
 
 
 def run(job: Job, ranks: int, function: Any) -> Any:
-    return side_by_side.run(*package_and_ranks(job.way, ranks), function, job)
+    return side_by_side.run(*package_and_ranks(job.way, ranks), function, job, timeout=3600)
 
 
 def first_step(job: Job) -> dict[str, float]:
@@ -142,6 +142,9 @@ def speed_table(options: argparse.Namespace) -> None:
             for way in ("plain", "release", "fork")[documents > 1:]
         ]
         contestants = {job.way: (*package_and_ranks(job.way, options.ranks), prepare, job) for job in jobs}
+        if documents == 1:
+            # Ranks that exchange nothing show what the hardware alone takes from the efficiency.
+            contestants["apart"] = (RELEASE, options.ranks, prepare, jobs[0])
         times = {
             way: all_steps[WARM_UP:]
             for way, all_steps in side_by_side.time_in_turns(contestants, WARM_UP + options.steps).items()
@@ -154,11 +157,15 @@ def speed_table(options: argparse.Namespace) -> None:
         rows.append([
             f"{length * LONGER:,} tokens in {documents}, {words:,} words",
             *(f"{statistics.median(times[way]):.2f}" if way in times else "" for way in ("plain", "release", "fork")),
+            ratio("plain", "apart"),
             ratio("plain", "release", options.ranks),
             ratio("plain", "fork", options.ranks),
             ratio("release", "fork")
         ])
-    print_table(["", "plain", "0.20.3", "the fork", "efficiency of 0.20.3", "of the fork", "the fork's speed"], rows)
+    print_table([
+        "", "plain", "0.20.3", "the fork", "efficiency of plain processes side by side", "of 0.20.3", "of the fork",
+        "the fork's speed"
+    ], rows)
 
 
 def spread(values: list[float]) -> str:
@@ -173,7 +180,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=9, help="how many are timed")
     parser.add_argument("--cap", type=int, default=16384 if GPU else 768, help="MiB that a step may add on a rank")
-    parser.add_argument("--longest", type=int, default=2**20 if GPU else 2**15, help="the most tokens to try")
+    parser.add_argument("--longest", type=int, default=2**20 if GPU else 2**16, help="the most tokens to try")
     parser.add_argument("--plot", type=Path, help="where to draw memory against length; needs matplotlib")
     options = parser.parse_args()
     if options.plot:
