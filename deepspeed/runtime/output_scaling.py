@@ -41,13 +41,13 @@ class _Scaling:
     def __init__(self, scale: Callable[[torch.Tensor], torch.Tensor], steps: Callable[[], int], *,
                  may_nest: bool) -> None:
         self._scale, self._steps, self._may_nest = scale, steps, may_nest
-        # Of the running backward. A retained graph may be used in both ways.
-        self._divisor = 1
+        # The latest backward that divided. The hooks stay on a retained graph for others too.
+        self._task: int | None = None
 
     def enter(self, grad: torch.Tensor) -> torch.Tensor:
         scaled = self._scale(grad)
-        self._divisor = 1 if scaled is grad else self._steps()
-        if self._may_nest and self._divisor > 1:
+        if scaled is not grad and self._may_nest and self._steps() > 1:
+            self._task = torch._C._current_graph_task_id()
             self._hook_inner_uses(torch._C._current_autograd_node())
         return scaled
 
@@ -65,5 +65,7 @@ class _Scaling:
                 node.register_hook(functools.partial(self._undo, to_output))
 
     def _undo(self, to_output: list[bool], grads: tuple, _: tuple) -> tuple:
-        return tuple(grad * self._divisor if undo and grad is not None else grad
+        if self._task != torch._C._current_graph_task_id():
+            return grads
+        return tuple(grad * self._steps() if undo and grad is not None else grad
                      for grad, undo in zip(grads, to_output, strict=True))

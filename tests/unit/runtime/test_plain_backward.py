@@ -36,9 +36,10 @@ class Halves(nn.Module):
         self.embed, self.head = nn.Embedding(96, 8), nn.Linear(4, 1)
 
     def forward(self, input_ids, **_):
-        left, right = self.embed(input_ids).chunk(2, dim=2)
-        score = self.head(left * left).mean()
-        return dict(score=score, again=score, halves=[left, right])
+        left, right = (whole := self.embed(input_ids)).chunk(2, dim=2)
+        self.kept = left * left
+        score = self.head(self.kept).mean()
+        return dict(score=score, again=score, halves=[left, right], whole=whole)
 
 
 def from_halves(model, batch):
@@ -64,6 +65,22 @@ class TestPlainBackward(DistributedTest):
     @pytest.mark.parametrize("backward", [torch.Tensor.backward, None], ids=["plain", "the engine's"])
     def test_outputs_that_share_a_node(self, backward, stage):
         self.check(Halves, stage, from_halves, backward)
+
+    def test_an_unused_output_beside_a_used_one(self):
+        self.check(Halves, 2, lambda model, batch: model(**batch)["score"])
+
+    def test_a_later_backward_that_passes_no_output(self):
+
+        def loss_of(model, batch):
+            score, net = model(**batch)["score"], getattr(model, "module", model)
+            return score, net.kept.mean()
+
+        batch = random_batch(0)
+        engine = sgd_engine(Halves(), engine_config(2, gradient_accumulation_steps=2))
+        losses, ways = iter(loss_of(engine,
+                                    batch)), iter([lambda loss: loss.backward(retain_graph=True), engine.backward])
+        got = engine_step(engine, [batch] * 2, lambda *_: next(losses), lambda loss: next(ways)(loss))
+        assert_same_step(got, plain_step(Halves(), [0, 1], lambda model, index: loss_of(model, batch)[index]))
 
     def test_the_engine_may_take_over_a_retained_graph(self):
         batch = random_batch(0)
