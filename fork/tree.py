@@ -127,13 +127,12 @@ class Fork:
     def _plant(self) -> None:
         if self.tree.exists() and any(self.tree.iterdir()):
             raise ForkError(f"{self.tree} was not fully assembled by this tool. Save what you need and delete it.")
-        # Beside it, so that an interrupted run leaves no tree.
-        partial = self.tree.with_name(f"{self.tree.name}.partial")
-        self.copy_release(partial)
-        (partial / self._agreed_path.name).write_text(json.dumps(digests(read(partial))))
-        if self.tree.exists():
-            self.tree.rmdir()
-        partial.rename(self.tree)
+        # Beside it, so that an interrupted run leaves no tree. An empty folder may be a mount point, and has to stay.
+        folder = self.tree if self.tree.exists() else self.tree.with_name(f"{self.tree.name}.partial")
+        self.copy_release(folder)
+        (folder / self._agreed_path.name).write_text(json.dumps(digests(read(folder))))
+        if folder != self.tree:
+            folder.rename(self.tree)
 
     def _compare(self, wanted: Files) -> tuple[list[str], list[str]]:
         """The files that changed in the repository alone, and those that changed in the tree alone."""
