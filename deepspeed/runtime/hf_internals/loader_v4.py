@@ -67,7 +67,10 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
                                   weights_only=arguments.get("weights_only", True))
     with weights.reading(arguments["checkpoint_files"], arguments["state_dict"], load_file) as tensors:
         report, stored = _match(load, arguments, tensors)
-        state = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if torch.is_tensor(tensor)}
+        state = model.state_dict(keep_vars=True)
+        # A module's extra state has no fixed shape, and is no tensor of its own.
+        extra = {name: stored[name] for name in state if name in stored and name.split(".")[-1] == "_extra_state"}
+        state = {name: tensor for name, tensor in state.items() if torch.is_tensor(tensor) and name not in extra}
         stored = {name: stored[name] for name in state if name in stored}
         refuse_mismatches([
             size_mismatch(name, tensor, tensor.outline.shape, state[name].shape) for name, tensor in stored.items()
@@ -87,13 +90,12 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
         # In the files' order, which a disk reads fastest.
         place = {key: number for number, key in enumerate(tensors)}
         for name in sorted(chosen.values(), key=lambda name: place[stored[name].key]):
-            owner, _, key = name.rpartition(".")
             if is_zero_param(target := state[name]):
                 weights.write(target, stored[name])
-            elif key == "_extra_state":
-                model.get_submodule(owner).set_extra_state(stored[name].whole().to(weights.device))
             else:
                 target.data = stored[name].whole().to(weights.device, target.dtype)
+        for name, tensor in extra.items():
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(tensor.whole().to(weights.device))
     with weights.completing(model, missing):
         return report
 

@@ -108,19 +108,24 @@ class Scored(transformers.Qwen2ForCausalLM):
             self.prompt.data.fill_(2.0)
         self.register_buffer("noise", torch.rand(4))
         self.rotation = nn.Parameter(torch.linalg.qr(torch.randn(6, 6, device=self.device))[0])
+        self.gate = nn.ParameterList([torch.empty(4)])
+        if dist.get_rank() == 0:
+            self.gate[0].data.fill_(3.0)
+        self.later = nn.Linear(2, 2)
+        self.later.bias.data.zero_()
 
 
 class Counter(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.count = 0
+        self.counts = [0]
 
     def get_extra_state(self):
-        return torch.tensor([self.count])
+        return torch.tensor(self.counts)
 
     def set_extra_state(self, state):
-        self.count = int(state)
+        self.counts = state.tolist()
 
 
 class Counting(transformers.Qwen2ForCausalLM):
@@ -128,11 +133,6 @@ class Counting(transformers.Qwen2ForCausalLM):
     def __init__(self, config):
         super().__init__(config)
         self.counter = Counter()
-        self.gate = nn.ParameterList([torch.empty(4)])
-        if dist.get_rank() == 0:
-            self.gate[0].data.fill_(3.0)
-        self.later = nn.Linear(2, 2)
-        self.later.bias.data.zero_()
 
 
 @each_route
@@ -259,10 +259,11 @@ class TestLoad(DistributedTest):
         assert_same_weights(load(route, folder, Replacing).model, tiny_model().model)
 
     @since("4.53", "a loader for extra state")
-    def test_extra_state(self, tmp_path, route):
+    @pytest.mark.parametrize("counts", [[7], [1, 2, 3]], ids=str)
+    def test_extra_state(self, tmp_path, route, counts):
         model = Counting(tiny_config())
-        model.counter.count = 7
-        assert load(route, saved(model, tmp_path), Counting).counter.count == 7
+        model.counter.counts = counts
+        assert load(route, saved(model, tmp_path), Counting).counter.counts == counts
 
     def test_a_resized_tied_table_is_initialised_as_in_transformers(self, tmp_path, route):
         cls, options = transformers.BertForMaskedLM, dict(vocab_size=50, ignore_mismatched_sizes=True)
