@@ -204,6 +204,22 @@ TOPICS = [
         hunks=[In("parameter_offload.py", using="as_one"), In("sequence/layer.py")],
         parts=[In("sequence_parallel/model.py", using="savings")]),
     Topic(
+        "experts", "Let ranks choose different experts under ZeRO-3",
+        symptom="""A mixture of experts hangs or crashes when its ranks' tokens reach different experts, unless its
+            class is listed as a leaf. A leaf fails if its input needs no gradient, or if it runs twice in a step.""",
+        cause="""Every module that is called gathers and is traced. A leaf's gradients are reduced by a hook on its
+            inputs, which may fire before they exist.""",
+        fix="""A module that chooses among experts becomes a leaf. Each call of a leaf puts all its trained
+            parameters in the graph, so the ordinary hooks reduce them.""",
+        needs=["memory"],
+        files="zero/{leaf_gradients,routed_experts,test_routed_experts}.py docs/experts.md",
+        hunks=[
+            In("parameter_offload.py", using=r"leaf_gradients\.|routed_experts\."),
+            In("zero/stage3.py", "create_reduce_and_remove_grad_hooks*"),
+            In("zero/stage3.py", using="leaf"),
+            In(ENGINE, "_flush_coalesced_reduction_zero3"),
+        ]),
+    Topic(
         "collectives", "Send less in a ZeRO-3 step",
         symptom="Each small persistent parameter costs a collective after every step, and gloo sends gradients twice.",
         cause="They are gathered one at a time, and gloo's reduce-scatter is an all-reduce.",

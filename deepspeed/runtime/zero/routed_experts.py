@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Keeps ZeRO-3's hooks off the modules that a rank calls only for the experts that its own tokens chose.
+
+The hooks gather and trace, so ranks that make different calls hang or crash.
+"""
+
+import logging
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from deepspeed import comm as dist
+from deepspeed.utils import log_dist_once, set_z3_leaf_module, z3_leaf_module
+
+_ROUTED = re.compile(r"(?!.*shared).*experts", re.IGNORECASE)
+
+
+def mark_leaves(module: Any, most_elements: int) -> None:
+    """Make a leaf of each module that chooses among experts, unless the user has set or unset that."""
+    if not hasattr(module, "_z3_leaf") and dist.get_world_size() > 1 and _calls_experts(module):
+        sizes = [sum(param.ds_numel for param in part.parameters(recurse=False)) for part in module.modules()]
+        # The largest part is gathered whole in any case.
+        if sum(sizes) - max(sizes) <= most_elements:
+            set_z3_leaf_module(module, True)
+        else:
+            name = type(module).__name__
+            log_dist_once(
+                f"The experts of a {name} have {sum(sizes):,} parameters, more than stage3_max_live_parameters, so "
+                "they are gathered one by one. ZeRO-3 will hang if a rank skips one that gets no tokens. To gather "
+                f'them together, set "leaf_module": {{"classes": ["{name}"]}} in zero_optimization.',
+                ranks=[0],
+                level=logging.WARNING)
+    if not z3_leaf_module(module):
+        for child in module.children():
+            mark_leaves(child, most_elements)
+
+
+def children_to_hook(module: nn.Module) -> Iterable[nn.Module]:
+    """Fused experts may call their activation once for each expert that got tokens."""
+    return () if _is_experts(module) and not _has_parts(module) else module.children()
+
+
+def _calls_experts(module: nn.Module) -> bool:
+    return (_is_experts(module) and _has_parts(module)) or any(
+        _ROUTED.fullmatch(name) and not _has_forward(child) and _has_parts(child)
+        for name, child in module.named_children())
+
+
+def _is_experts(module: nn.Module) -> bool:
+    return bool(_ROUTED.fullmatch(type(module).__name__)) and _has_forward(module)
+
+
+def _has_parts(module: nn.Module) -> bool:
+    return any(True for child in module.children() for _ in child.parameters())
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward

@@ -1,0 +1,145 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""ZeRO-3's leaf modules, and models whose ranks send their tokens to different experts."""
+
+import copy
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from deepspeed import comm as dist
+from deepspeed.utils import get_z3_leaf_modules, unset_z3_leaf_modules
+from unit.common import DistributedTest
+from unit.oracle import (VOCABULARY, assert_same_update, assert_sharded, engine_config, engine_step, model_loss,
+                         plain_step, random_batch, sgd_engine, tiny_model)
+from unit.runtime.sequence_parallel import scripts
+from unit.util import logged_warnings
+
+
+class Routed(nn.Module):
+    """A module for each expert, as in transformers 4 and in models that bring their own code."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(32, 8)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(32, 8), nn.SiLU(), nn.Linear(8, 32)) for _ in range(8))
+
+    def forward(self, hidden):
+        weights, chosen = self.gate(hidden).softmax(-1).max(-1)
+        output = torch.zeros_like(hidden)
+        for index in chosen.unique():
+            output[chosen == index] = self.experts[index](hidden[chosen == index])
+        return output * weights[..., None]
+
+
+def listed():
+    model = tiny_model()
+    for layer in model.model.layers:
+        layer.mlp = Routed()
+    return model
+
+
+def one_module_for_all():
+    torch.manual_seed(0)
+    config = transformers.DbrxConfig(d_model=32,
+                                     n_heads=4,
+                                     n_layers=2,
+                                     vocab_size=VOCABULARY,
+                                     use_cache=False,
+                                     initializer_range=0.2,
+                                     attn_config=dict(rope_theta=1e4, clip_qkv=8.0),
+                                     ffn_config=dict(ffn_hidden_size=32, moe_num_experts=8, moe_top_k=2))
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def looped():
+    model = tiny_model("olmoe", num_experts=8, num_experts_per_tok=2)
+    model.config._experts_implementation = "eager"
+    return model
+
+
+def training_only(pattern, model):
+    for name, param in model.named_parameters():
+        param.requires_grad_(bool(re.search(pattern, name)))
+    return model
+
+
+def checkpointed(reentrant):
+    model = listed()
+    model.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
+    return model
+
+
+MODELS = {
+    "a module each": listed,
+    "one module, called for each": one_module_for_all,
+    "fused, in a loop": looped,
+    "a leaf by default": lambda: tiny_model("mixtral"),
+    "a leaf whose input needs no gradient": lambda: training_only("experts", tiny_model("mixtral")),
+    "one trained expert in a layer": lambda: training_only("experts.3|lm_head", listed()),
+    "LoRA": lambda: scripts.with_lora(listed(), target_modules=r".*experts\.\d\.0"),
+    "checkpoints": lambda: checkpointed(False),
+    "reentrant checkpoints": lambda: checkpointed(True),
+}
+
+
+def assert_exact_steps(make, config, loss_of=model_loss):
+    plain, engine = make(), sgd_engine(make(), config, 0.1)
+    # ZeRO-3 records its trace in the second step, and follows it from the third.
+    for step in range(4):
+        batches = [random_batch(2 * step + rank, length=3 + 4 * rank) for rank in range(2)]
+        got = engine_step(engine, [batches[dist.get_rank()]], loss_of)
+        assert_same_update(got, plain_step(plain, batches, loss_of, lr=0.1))
+    assert_sharded(engine.module)
+
+
+class TestRoutedExperts(DistributedTest):
+    reuse_dist_env = True
+
+    @pytest.mark.parametrize("model", MODELS)
+    def test_ranks_choose_other_experts(self, model):
+        assert_exact_steps(MODELS[model], engine_config())
+
+    @pytest.mark.parametrize("model", ["a module each", "a leaf by default"])
+    def test_two_forwards_before_a_backward(self, model):
+
+        def both(model, batch):
+            return model_loss(model, batch) + model_loss(model, random_batch(9, length=2))
+
+        assert_exact_steps(MODELS[model], engine_config(zero=dict(reduce_bucket_size=10**6)), both)
+
+    @pytest.mark.parametrize("leaf", ["lm_head", "embed_tokens", "mlp", "self_attn", "model"])
+    def test_any_module_of_a_tied_model_may_be_a_leaf(self, leaf):
+        assert_exact_steps(lambda: tiny_model(tie_word_embeddings=True),
+                           engine_config(zero=dict(leaf_module=dict(name_suffixes=[leaf]))))
+
+    @pytest.mark.parametrize("leaf", ["mlp", "up_proj", "lm_head"])
+    @pytest.mark.parametrize("model", [listed, tiny_model])
+    def test_with_slices_and_tiles(self, model, leaf):
+        keys = dict(tiled_loss=2, tiled_mlp=model is tiny_model and 2)
+        engine = scripts.block_engine(model(), keys=keys, zero=dict(leaf_module=dict(name_suffixes=[leaf])))
+        batches = [random_batch(0, length=8)]
+        assert_same_update(engine_step(engine, batches, scripts.through_the_block), plain_step(model(), batches))
+
+    def test_only_the_modules_that_choose_become_leaves(self):
+        model = listed()
+        unset_z3_leaf_modules(model.model.layers[0], [Routed])
+        sgd_engine(model, engine_config())
+        assert get_z3_leaf_modules(model) == [model.model.layers[1].mlp]
+        assert not get_z3_leaf_modules(sgd_engine(looped(), engine_config()).module)
+
+    def test_experts_beyond_the_memory_limit_stay_apart_with_a_warning(self):
+        with logged_warnings() as messages:
+            engine = sgd_engine(listed(), engine_config(zero=dict(stage3_max_live_parameters=1000)))
+        assert not get_z3_leaf_modules(engine.module)
+        assert sum('{"classes": ["Routed"]}' in message for message in messages) == (dist.get_rank() == 0)
+
+    def test_a_copy_and_a_destroyed_engine_keep_no_hooks(self):
+        engine = sgd_engine(listed(), engine_config())
+        leaves = [model.model.layers[0].mlp for model in (engine.module, copy.deepcopy(engine.module))]
+        engine.destroy()
+        assert not any(leaf._forward_pre_hooks for leaf in leaves)
