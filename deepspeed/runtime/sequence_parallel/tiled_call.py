@@ -201,7 +201,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         (tile, weight), (for_tile, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
         rows = grad.flatten(0, -2)
-        if for_weight:
+        if for_weight and len(rows):
             _accumulate_matmul(ctx.total, rows.t(), tile.flatten(0, -2).to(grad.dtype))
         return grad @ weight.to(grad.dtype) if for_tile else None, None, rows.sum(0) if for_bias else None
 
@@ -231,8 +231,10 @@ class _Recomputed(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         tensors = ctx.keeper.saved_tensors
+        # With None, an older torch would run the keeper on another thread, and so reorder ZeRO's reductions.
+        for_keeper = grad.new_empty(0, dtype=torch.float32)
         with ctx.call.replaying():
-            return None, None, None, *ctx.call.gradients(tensors, ctx.needs_input_grad[3:], grad)[0]
+            return None, None, for_keeper, *ctx.call.gradients(tensors, ctx.needs_input_grad[3:], grad)[0]
 
 
 class _Summed(torch.autograd.Function):
