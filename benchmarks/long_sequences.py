@@ -10,6 +10,7 @@ With a GPU for each rank it runs on them, in bf16, with a larger model and longe
 
 import argparse
 import ctypes
+import os
 import statistics
 import sys
 from collections import Counter
@@ -24,11 +25,15 @@ from training_steps import Job, prepare
 
 MIB = 2**20
 GPU = side_by_side.on_gpus(2)
+if not GPU:
+    # A single GPU would serve plain PyTorch alone.
+    os.environ["DS_ACCELERATOR"] = "cpu"
 MEMORY = "gpu" if GPU else "resident"
 # The model of all tables but the first, and how many times longer than on CPUs the timed sequences are.
 MODEL = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=8, num_attention_heads=16) if GPU else dict(
     hidden_size=256, intermediate_size=1024, num_hidden_layers=4, num_attention_heads=4)
-LONGER = 8 if GPU else 1
+# Four contestants share the first GPU, with about 40 GiB together.
+LONGER = 2 if GPU else 1
 # ZeRO-3 records its order of modules in the first steps.
 WARM_UP = 2
 # Words, tokens and documents.
@@ -183,6 +188,8 @@ def main() -> None:
     parser.add_argument("--longest", type=int, default=2**20 if GPU else 2**16, help="the most tokens to try")
     parser.add_argument("--plot", type=Path, help="where to draw memory against length; needs matplotlib")
     options = parser.parse_args()
+    if GPU and not side_by_side.on_gpus(options.ranks):
+        parser.error(f"There are fewer than {options.ranks} GPUs. Lower --ranks, or set DS_ACCELERATOR=cpu.")
     if options.plot:
         import matplotlib  # noqa: F401  Fail now, not after the runs.
     for name in options.only:
