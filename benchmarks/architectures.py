@@ -7,6 +7,7 @@
 """
 
 import argparse
+import copy
 import dataclasses
 import json
 import re
@@ -31,11 +32,34 @@ CONFIG = {"zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 2, "t
 SWITCHES = dict(is_decoder=True, output_router_logits=True)
 # Some leave these empty, and cannot be built without.
 BLANKS = dict(num_experts_per_tok=2, n_routed_experts=8, n_shared_experts=1)
+_INDEXER = dict(indexer_n_heads=4,
+                indexer_kv_heads=1,
+                indexer_head_dim=256,
+                indexer_budget=16,
+                indexer_compress_ratio=4)
+# What else their defaults lack.
+MISSING: dict[str, dict] = {
+    "cohere_compass_text":
+    dict(rope_parameters=dict(full_attention=dict(rope_type="default", rope_theta=1e4, mrope_section=[24, 20, 20]))),
+    "dbrx":
+    dict(attn_config=dict(rope_theta=1e4, clip_qkv=8.0)),
+    "lfm2_moe":
+    dict(layer_types=["conv", "full_attention"] * 16),
+    "nemotron":
+    dict(num_key_value_heads=8),
+    "qwen4_exp_text":
+    _INDEXER,
+    "qwen4_exp":
+    dict(text_config=_INDEXER),
+    "xmod":
+    dict(default_language="en_XX"),
+}
 PAGE = """# Architectures
 
 `python benchmarks/architectures.py --write docs/architectures.md` writes this page. It runs [ds_verify](verify.md)
 on the default config of each of the {total} causal language models in transformers {version}: ZeRO-3 and an SP size
 of 2 on {backend}, with the tiled loss, and with tiled MLPs and the router loss where the model has them.
+The script fills in the values that some default configs lack.
 
 | Exact | Partly tried | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
 |---|---|---|---|---|---|---|
@@ -51,7 +75,7 @@ that was not built small is not known to be right or wrong. Run `ds_verify` on a
 
 
 def default_config(model_type: str) -> Any:
-    config = transformers.CONFIG_MAPPING[model_type]()
+    config = transformers.CONFIG_MAPPING[model_type](**copy.deepcopy(MISSING.get(model_type, {})))
     for part in (config, config.get_text_config()):
         vars(part).update({key: value for key, value in SWITCHES.items() if key in vars(part)})
         vars(part).update({key: value for key, value in BLANKS.items() if vars(part).get(key, 0) is None})

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from deepspeed.runtime.hf_internals.small_configs import FIRST_WORD
+from deepspeed.runtime.hf_internals.small_configs import FIRST_WORD, VOCABULARY
 
 KINDS = ("plain", "packed", "padded", "prompt-masked")
 
 
-def make_batch(kind: str, words: int, seed: int, extra: int) -> dict[str, torch.Tensor]:
+def make_batch(kind: str, model: Any, seed: int, extra: int) -> dict[str, torch.Tensor]:
     """`extra` makes it longer, so that ranks and micro-steps differ."""
+    # Embeddings may have rows for images or prompts, which the head does not predict.
+    words = min(len(model.get_input_embeddings().weight), VOCABULARY)
     length = 29 + 2 * extra
     ids = torch.randint(min(FIRST_WORD, words // 2), words, (2, length), generator=torch.Generator().manual_seed(seed))
     index = torch.arange(length).expand_as(ids)

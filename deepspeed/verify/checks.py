@@ -57,6 +57,7 @@ class _Comparison:
         head_width = 8 if report.backend == "gloo" else 16
         self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
         self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out, head_width)
+        trial.prepare(self._model)
         text = models.text_config(self._model.config)
         default = self._model.config._attn_implementation
         if trial.attention is None and default == "eager" and getattr(self._model, "_supports_flex_attn", False):
@@ -86,8 +87,7 @@ class _Comparison:
         # Such a RoPE remembers the longest batch that its own process has seen.
         varies = not models.rope_depends_on_length(models.text_config(model.config))
         return [
-            made.make_batch(kind, len(model.get_input_embeddings().weight), 100 * self._seed + number,
-                            number % 4 * varies)
+            made.make_batch(kind, model, 100 * self._seed + number, number % 4 * varies)
             for number in range(settings.ranks // settings.sp_size * settings.accumulation)
         ]
 

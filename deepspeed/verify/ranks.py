@@ -121,7 +121,8 @@ def _serve(pipe: Any, folder: Path, backend: str) -> None:
     faulthandler.enable()
     threading.Thread(target=_end_with_parent, daemon=True).start()
     get_accelerator().set_device(rank)
-    torch.backends.cudnn.allow_tf32 = False
+    # Some images turn TF32 on, whose rounding would look like a fault.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # Its own lock is a semaphore, which would be reported as leaked.
     tqdm.set_lock(threading.RLock())
     # Only inference uses that op, and it would take minutes to compile.

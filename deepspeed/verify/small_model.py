@@ -31,12 +31,16 @@ class Loader:
     """Makes models in the same way in every process."""
     auto_class: str
     trust_remote_code: bool = False
+    # The text part of some models saves a config that no auto class knows.
+    model_class: Any = None
 
     @classmethod
     def of(cls, config: Any, trust_remote_code: bool) -> "Loader":
         has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-        if has_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if has_own_code:
             return cls("AutoModelForCausalLM", trust_remote_code)
+        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            return cls("AutoModelForCausalLM", model_class=transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return cls("AutoModelForImageTextToText", trust_remote_code)
         raise CannotBuild(f"transformers has no causal language model of the type {config.model_type!r}.")
@@ -48,9 +52,8 @@ class Loader:
                                                                       **options)
 
     def load(self, folder: Path, attention: str | None = None) -> Any:
-        model = getattr(transformers, self.auto_class).from_pretrained(folder,
-                                                                       trust_remote_code=self.trust_remote_code,
-                                                                       attn_implementation=attention)
+        source = self.model_class or getattr(transformers, self.auto_class)
+        model = source.from_pretrained(folder, trust_remote_code=self.trust_remote_code, attn_implementation=attention)
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -72,8 +75,9 @@ def write_small_model(config: Any,
             _randomize(model)
             _calm(model)
             model.save_pretrained(folder)
-            try_out(model := loader.load(folder))
-            return model
+            try_out(loader.load(folder))
+            # A forward may leave state behind, which the ranks' models lack.
+            return loader.load(folder)
         except Exception as error:
             errors.append(error)
     raise CannotBuild(
@@ -131,7 +135,7 @@ def _randomize(model: Any) -> None:
 
 def _calm(model: Any) -> None:
     """Lower the norms' weights while the model magnifies rounding so much that it would look like a fault."""
-    batch = make_batch("plain", len(model.get_input_embeddings().weight), seed=0, extra=0)
+    batch = make_batch("plain", model, seed=0, extra=0)
     model.eval()
     for _ in range(3):
         nudged = copy.deepcopy(model)

@@ -169,6 +169,7 @@ def _serve(pipe, rank, environment, log, group):
     os.environ.update(environment)
     pristine.install()
     torch.set_num_threads(1)
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     while True:
         work = pipe.recv_bytes()
         try:

@@ -22,11 +22,12 @@ _DEPTH = re.compile(r"(num|n)_(hidden_|decoder_|encoder_)?(layers?|blocks)|(de|e
 _HIDDEN = re.compile(r"hidden_size|n_embd|d_model|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim|dim")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 _HEAD_WIDTH = re.compile(r"head_dim|head_size|kv_channels|d_head|attention_head_dim")
+_ANY_WIDTH = re.compile(r"hidden_size|d_model|(dim|width|channels)$")
 _RANDOM = re.compile(r"drop|jitter")
 _SPECIAL_TOKEN = re.compile(r"token_(ids?|index)$|^(pad|bos|eos|unk|mask)_index$")
 # The most that a whole number under such a key keeps.
 _AT_MOST = {
-    r"vocab_size": VOCABULARY,
+    r"vocab(_size|$)": VOCABULARY,
     r"(moe|expert).*(intermediate|hidden|dim)|^mamba_n_heads$|d_state|state_size|chunk_size": 8,
     r"intermediate|ffn_(dim|hidden)|d_ff|dff|n_inner|d_inner|mlp_dim|ff_dim|feed_forward_size": 32,
     r"lora_rank|hidden_size_per_layer_input|^linear_(key|value)_head_dim$": 16,
@@ -43,8 +44,9 @@ def narrowed(config: Any, head_width: int) -> Iterator[dict]:
     """The config's values with narrow layers, in the ways that some model accepts, the most faithful first."""
     values, seen = config.to_dict(), []
     values.pop("quantization_config", None)
-    for way in ("keep heads", "narrow heads", "keep hidden size"):
-        if (result := _narrowed(copy.deepcopy(values), way, head_width, {})) not in seen:
+    for way in ("keep heads", "narrow heads", "keep hidden size", "keep proportions"):
+        start = _in_proportion(values) if way == "keep proportions" else copy.deepcopy(values)
+        if (result := _narrowed(start, way, head_width, {})) not in seen:
             seen.append(result)
             yield result
 
@@ -96,7 +98,7 @@ def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) 
             values[key] = _renumbered(value, special)
         elif limit := next((limit for pattern, limit in _AT_MOST.items() if re.search(pattern, key)), None):
             values[key] = _at_most(value, limit)
-    if way != "keep hidden size":
+    if way in ("keep heads", "narrow heads"):
         _narrow_hidden_size(values, head_width, keep_heads=way == "keep heads")
     if _is_count(values.get("mamba_d_head")) and "mamba_expand" in values:
         inner = values.get("mamba_d_ssm") or values["mamba_expand"] * values["hidden_size"]
@@ -107,6 +109,27 @@ def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) 
         for key, new in dict(use_cache=False, dtype="float32", torch_dtype="float32").items() if key in values
     })
     return values
+
+
+def _in_proportion(values: dict) -> dict:
+    """Divide all widths alike, for a config that ties them together by sums and products."""
+    values = copy.deepcopy(values)
+    places = list(_widths(values))
+    # Twice the divisor, since RoPE needs even heads.
+    divisor = max(1, math.gcd(32, *(holder[key] for holder, key in places)) // 2)
+    for holder, key in places:
+        holder[key] //= divisor
+    return values
+
+
+def _widths(values: dict) -> Iterator[tuple[Any, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _widths(value)
+        elif _ANY_WIDTH.search(str(key)) and isinstance(value, list):
+            yield from ((value, index) for index, item in enumerate(value) if _is_count(item))
+        elif _ANY_WIDTH.search(str(key)) and _is_count(value) and value >= 32:
+            yield values, key
 
 
 def _at_most(value: Any, limit: int) -> Any:

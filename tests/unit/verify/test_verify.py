@@ -65,6 +65,13 @@ def test_others_are_refused_with_their_cause(ranks, kind, cause):
     assert report.result == "refused" and cause in report.as_text()
 
 
+@pytest.mark.parametrize("kind, result", [("mamba2", "refused"), ("cpmant", "refused"), ("emu3", "exact")],
+                         ids=["widths tied by a product", "embeddings beyond the head", "the text part of a model"])
+def test_unusual_configs_are_built_small(ranks, kind, result):
+    report, _ = run(ranks, kind)
+    assert report.result == result, report.as_text()
+
+
 @pytest.mark.parametrize("config, options", [
     (dict(zero_optimization=dict(stage=2), gradient_accumulation_steps=8), {}),
     (dict(zero_optimization=dict(stage=3, offload_optimizer=dict(device="nvme")),
@@ -151,3 +158,13 @@ def test_a_rank_that_dies_is_a_failure_not_a_hang(ranks):
     with mock.patch.object(ranks_module, "_GRACE_SECONDS", 0.1):
         stop = ranks.run(on_rank_1, functools.partial(os._exit, 1))
     assert stop[:2] == (False, "Rank 1: Its process died.")
+
+
+def refuse_tf32():
+    assert not torch.backends.cuda.matmul.allow_tf32 and not torch.backends.cudnn.allow_tf32
+
+
+def test_an_image_that_turns_on_tf32_is_overruled(monkeypatch):
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    with Ranks(2) as ranks:
+        assert ranks.run(refuse_tf32) is None
