@@ -39,8 +39,9 @@ class Loader:
         has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
         if has_own_code:
             return cls("AutoModelForCausalLM", trust_remote_code)
-        if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-            return cls("AutoModelForCausalLM", model_class=transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)])
+        if type(config) in (classes := transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
+            found = classes[type(config)]
+            return cls("AutoModelForCausalLM", model_class=None if found.config_class in classes else found)
         if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return cls("AutoModelForImageTextToText", trust_remote_code)
         raise CannotBuild(f"transformers has no causal language model of the type {config.model_type!r}.")

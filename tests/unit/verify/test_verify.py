@@ -65,8 +65,12 @@ def test_others_are_refused_with_their_cause(ranks, kind, cause):
     assert report.result == "refused" and cause in report.as_text()
 
 
-@pytest.mark.parametrize("kind, result", [("mamba2", "refused"), ("cpmant", "refused"), ("emu3", "exact")],
-                         ids=["widths tied by a product", "embeddings beyond the head", "the text part of a model"])
+@pytest.mark.parametrize("kind, result", [("mamba2", "refused"), ("cpmant", "refused"), ("emu3", "exact"),
+                                          ("exaone", "exact")],
+                         ids=[
+                             "widths tied by a product", "embeddings beyond the head", "the text part of a model",
+                             "another model's class"
+                         ])
 def test_unusual_configs_are_built_small(ranks, kind, result):
     report, _ = run(ranks, kind)
     assert report.result == result, report.as_text()
