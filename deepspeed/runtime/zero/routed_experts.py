@@ -14,14 +14,17 @@ from typing import Any
 from torch import nn
 
 from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals.names import is_pretrained_model
 from deepspeed.utils import log_dist_once, set_z3_leaf_module, z3_leaf_module
 
 _ROUTED = re.compile(r"(?!.*shared).*experts", re.IGNORECASE)
 
 
-def mark_leaves(module: Any, most_elements: int) -> None:
+def mark_leaves(module: Any, most_elements: int, in_transformers: bool = False) -> None:
     """Make a leaf of each module that chooses among experts, unless the user has set or unset that."""
-    if not hasattr(module, "_z3_leaf") and dist.get_world_size() > 1 and _calls_experts(module):
+    # Elsewhere the names say too little, and a leaf's children must not be called from outside it.
+    in_transformers = in_transformers or is_pretrained_model(module)
+    if in_transformers and not hasattr(module, "_z3_leaf") and dist.get_world_size() > 1 and _calls_experts(module):
         sizes = [sum(param.ds_numel for param in part.parameters(recurse=False)) for part in module.modules()]
         # The largest part is gathered whole in any case.
         if sum(sizes) - max(sizes) <= most_elements:
@@ -36,7 +39,7 @@ def mark_leaves(module: Any, most_elements: int) -> None:
                 level=logging.WARNING)
     if not z3_leaf_module(module):
         for child in module.children():
-            mark_leaves(child, most_elements)
+            mark_leaves(child, most_elements, in_transformers)
 
 
 def children_to_hook(module: nn.Module) -> Iterable[nn.Module]:
@@ -45,9 +48,10 @@ def children_to_hook(module: nn.Module) -> Iterable[nn.Module]:
 
 
 def _calls_experts(module: nn.Module) -> bool:
-    return (_is_experts(module) and _has_parts(module)) or any(
+    holds_a_list = any(
         _ROUTED.fullmatch(name) and not _has_forward(child) and _has_parts(child)
         for name, child in module.named_children())
+    return (holds_a_list and _has_forward(module)) or (_is_experts(module) and _has_parts(module))
 
 
 def _is_experts(module: nn.Module) -> bool:

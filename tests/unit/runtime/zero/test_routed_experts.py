@@ -4,14 +4,18 @@
 """ZeRO-3's leaf modules, and models whose ranks send their tokens to different experts."""
 
 import copy
+import dataclasses
+import math
 import re
 
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from deepspeed import comm as dist
+from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import get_z3_leaf_modules, unset_z3_leaf_modules
 from unit.common import DistributedTest
 from unit.oracle import (VOCABULARY, assert_same_update, assert_sharded, engine_config, engine_step, model_loss,
@@ -32,15 +36,57 @@ class Routed(nn.Module):
         weights, chosen = self.gate(hidden).softmax(-1).max(-1)
         output = torch.zeros_like(hidden)
         for index in chosen.unique():
-            output[chosen == index] = self.experts[index](hidden[chosen == index])
+            output[chosen == index] = self.call(index, hidden[chosen == index])
         return output * weights[..., None]
 
+    def call(self, index, hidden):
+        return self.experts[index](hidden)
 
-def listed():
+
+class Recomputed(Routed):
+
+    def call(self, index, hidden):
+        return checkpoint(self.experts[index], hidden, use_reentrant=True)
+
+
+class OwnDict(dict):
+    pass
+
+
+@dataclasses.dataclass
+class Record:
+    hidden: torch.Tensor
+
+
+class Packing(Routed):
+
+    def forward(self, hidden, pack):
+        return pack(super().forward(hidden))
+
+
+class Unpacking(nn.Module):
+
+    def __init__(self, pack, unpack):
+        super().__init__()
+        self.inner, self.pack, self.unpack = Packing(), pack, unpack
+
+    def forward(self, hidden):
+        return self.unpack(self.inner(hidden=hidden, pack=self.pack))
+
+
+def listed(block=Routed, *arguments):
     model = tiny_model()
     for layer in model.model.layers:
-        layer.mlp = Routed()
+        layer.mlp = block(*arguments)
     return model
+
+
+def returning_a_record():
+    return listed(Unpacking, Record, lambda output: output.hidden)
+
+
+def returning_a_pair(unpack=lambda output: output[1]):
+    return listed(Unpacking, lambda hidden: (torch.ones(()), hidden), unpack)
 
 
 def one_module_for_all():
@@ -84,15 +130,21 @@ MODELS = {
     "LoRA": lambda: scripts.with_lora(listed(), target_modules=r".*experts\.\d\.0"),
     "checkpoints": lambda: checkpointed(False),
     "reentrant checkpoints": lambda: checkpointed(True),
+    "reentrant checkpoints inside": lambda: listed(Recomputed),
+    "a dict of its own kind": lambda: listed(Unpacking, lambda hidden: OwnDict(x=hidden), lambda output: output["x"]),
+    "a dataclass": returning_a_record,
+    "a dataclass, frozen": lambda: training_only("embed_tokens", returning_a_record()),
+    "a pair, with one trained expert": lambda: training_only("experts.3|lm_head", returning_a_pair()),
+    "a pair, both used": lambda: training_only("experts.3|lm_head", returning_a_pair(math.prod)),
 }
 
 
-def assert_exact_steps(make, config, loss_of=model_loss):
+def assert_exact_steps(make, config, loss_of=model_loss, backward=None):
     plain, engine = make(), sgd_engine(make(), config, 0.1)
     # ZeRO-3 records its trace in the second step, and follows it from the third.
     for step in range(4):
         batches = [random_batch(2 * step + rank, length=3 + 4 * rank) for rank in range(2)]
-        got = engine_step(engine, [batches[dist.get_rank()]], loss_of)
+        got = engine_step(engine, [batches[dist.get_rank()]], loss_of, backward)
         assert_same_update(got, plain_step(plain, batches, loss_of, lr=0.1))
     assert_sharded(engine.module)
 
@@ -104,7 +156,20 @@ class TestRoutedExperts(DistributedTest):
     def test_ranks_choose_other_experts(self, model):
         assert_exact_steps(MODELS[model], engine_config())
 
-    @pytest.mark.parametrize("model", ["a module each", "a leaf by default"])
+    @pytest.mark.parametrize("model", ["a module each", "reentrant checkpoints inside"])
+    def test_with_a_plain_backward(self, model):
+        assert_exact_steps(MODELS[model], engine_config(), backward=torch.Tensor.backward)
+
+    def test_a_leaf_called_by_keyword_is_released_during_backward(self):
+        engine = sgd_engine(returning_a_pair(), engine_config(zero=dict(stage3_max_reuse_distance=0)))
+        first, last = engine.module.model.layers
+        seen = []
+        first.self_attn.q_proj.register_full_backward_hook(
+            lambda *_: seen.extend(param.ds_status for param in last.mlp.parameters()))
+        engine_step(engine, [random_batch(0)])
+        assert set(seen) == {ZeroParamStatus.NOT_AVAILABLE}
+
+    @pytest.mark.parametrize("model", ["a module each", "a leaf by default", "reentrant checkpoints inside"])
     def test_two_forwards_before_a_backward(self, model):
 
         def both(model, batch):
@@ -131,6 +196,13 @@ class TestRoutedExperts(DistributedTest):
         sgd_engine(model, engine_config())
         assert get_z3_leaf_modules(model) == [model.model.layers[1].mlp]
         assert not get_z3_leaf_modules(sgd_engine(looped(), engine_config()).module)
+
+    def test_a_holder_that_is_never_called_or_lies_outside_transformers_is_no_leaf(self):
+        model = tiny_model()
+        model.model.holder = nn.ModuleDict(dict(experts=Routed().experts))
+        both = nn.Sequential(model, Routed())
+        sgd_engine(both, engine_config())
+        assert not get_z3_leaf_modules(both)
 
     def test_experts_beyond_the_memory_limit_stay_apart_with_a_warning(self):
         with logged_warnings() as messages:
