@@ -7,62 +7,111 @@ Ranks may take different paths through a leaf. So each call adds a zero to every
 step in backward, and ZeRO reduces these gradients like any others.
 """
 
+import dataclasses
+import weakref
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.hooks import RemovableHandle
+
+from deepspeed import comm as dist
 
 from .utils import apply_to_tensors_only
 
+_handles: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
 
-def attach(leaf: Any) -> list[RemovableHandle]:
+
+def attach(leaf: nn.Module) -> list[RemovableHandle]:
     """Call it after ZeRO's own hooks are registered. These must run inside them, while the leaf is gathered."""
-    params: list[torch.Tensor] = []
-    anchors: list[torch.Tensor] = []
-    may_miss_all = False
+    # ZeRO hooks a module once for each parent.
+    for handle in _handles.get(leaf, ()):
+        handle.remove()
+    params: list[Any] = []
+    ends: list[torch.Tensor] = []
+    may_meet_only_frozen = False
 
     @torch.compiler.disable
-    def before(_: Any, args: tuple, kwargs: dict | None = None) -> tuple | None:
-        nonlocal may_miss_all
-        # ZeRO releases the leaf when its inputs have their gradients, and looks only at positional ones.
-        if kwargs and not leaf.ds_grads_remaining:
-            kwargs = {key: leaf.post_bwd_fn.apply(x) if _needs_gradient(x) else x for key, x in kwargs.items()}
+    def before(leaf: Any, _: tuple, kwargs: dict | None = None) -> None:
+        nonlocal may_meet_only_frozen
         every = list(leaf.parameters()) if torch.is_grad_enabled() else []
         params[:] = filter(_needs_gradient, every)
-        may_miss_all = len(params) < len(every) and not leaf.ds_grads_remaining
+        ends.clear()
+        # ZeRO releases the leaf when its positional inputs have their gradients. This stands in for the others.
+        if every and not leaf.ds_grads_remaining and any(map(_needs_gradient, _parts(kwargs))):
+            ends.append(leaf.post_bwd_fn.apply(torch.empty((), device=every[0].device, requires_grad=True)))
+        may_meet_only_frozen = 0 < len(params) < len(every) and not leaf.ds_grads_remaining
         # Backward takes nodes in the reverse order of their making, so each parameter has a node of its own.
-        anchors[:] = map(_Anchor.apply, params)
-        return (args, kwargs) if kwargs else None
+        ends.extend(map(_Anchor.apply, params))
 
     @torch.compiler.disable
-    def after(_: Any, __: tuple, output: Any) -> Any:
-        is_object = hasattr(output, "__dict__") and not isinstance(output, (torch.Tensor, tuple, list, dict))
-        parts = vars(output) if is_object else output
-        if anchors:
-            floats = _floats(parts)
-            # Ranks must agree on what needs a gradient, also if one met only frozen experts.
-            needed = [] if may_miss_all else list(filter(_needs_gradient, floats))
-            chosen = set(map(id, needed or floats))
-            parts = apply_to_tensors_only(lambda x: _Join.apply(x, params[:], *anchors)
-                                          if id(x) in chosen else x, parts)
-            anchors.clear()
-        if not is_object:
-            return parts
-        # ZeRO's hook, which gathers the leaf for backward, does not look into objects such as dataclasses.
-        apply_to_tensors_only(lambda x: leaf.pre_bwd_fn.apply(x) if x.requires_grad else x, parts)
+    def after(leaf: Any, _: tuple, output: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return None
+        parts = list(_parts(output))
+        tensors = [part for part in parts if torch.is_tensor(part)]
+        if params and not tensors:
+            raise RuntimeError(
+                f"The ZeRO-3 leaf module {type(leaf).__name__} returned a {type(output).__name__} in which no tensor "
+                "can be found, so it cannot be gathered for backward. Return tensors, tuples, lists, dicts or "
+                "dataclasses, or make it no leaf: see leaf_module and deepspeed.utils.unset_z3_leaf_modules.")
+        needs = [tensor.requires_grad for tensor in tensors]
+        if may_meet_only_frozen:
+            needs = _on_any_rank(needs, params[0])
+        chosen = {id(tensor) for tensor, need in zip(tensors, needs, strict=True) if need}
+
+        def join(tensor: torch.Tensor) -> torch.Tensor:
+            return _Join.apply(tensor, params[:], *ends) if ends and id(tensor) in chosen else tensor
+
+        # ZeRO's hook, which gathers the leaf for backward, does not look into dataclasses.
+        for record in filter(_is_record, parts):
+            for name, value in _fields(record).items():
+                if not chosen.isdisjoint(map(id, _parts(value))):
+                    value = apply_to_tensors_only(lambda tensor: leaf.pre_bwd_fn.apply(join(tensor)), value)
+                    object.__setattr__(record, name, value)
+        output = apply_to_tensors_only(join, output)
+        ends.clear()
         return output
 
-    return [leaf.register_forward_pre_hook(before, with_kwargs=True), leaf.register_forward_hook(after, prepend=True)]
+    _handles[leaf] = [
+        leaf.register_forward_pre_hook(before, with_kwargs=True),
+        leaf.register_forward_hook(after, prepend=True)
+    ]
+    return _handles[leaf]
+
+
+def _on_any_rank(flags: list[bool], param: Any) -> list[bool]:
+    votes = torch.tensor(flags, dtype=torch.int32, device=param.device)
+    dist.all_reduce(votes, group=param.ds_process_group)
+    return votes.bool().tolist()
 
 
 def _needs_gradient(value: Any) -> bool:
     return torch.is_tensor(value) and value.requires_grad
 
 
-def _floats(value: Any) -> list[torch.Tensor]:
-    if isinstance(value, (tuple, list, dict)):
-        return [found for part in (value.values() if isinstance(value, dict) else value) for found in _floats(part)]
-    return [value] if torch.is_tensor(value) and value.is_floating_point() else []
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, (dict, type, nn.Module))
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
+
+
+def _parts(value: Any) -> Iterator[Any]:
+    """`value` and all that it contains, at any depth."""
+    yield value
+    inner = _fields(value) if _is_record(value) else value
+    if isinstance(inner, (tuple, list, dict)):
+        for part in inner.values() if isinstance(inner, dict) else inner:
+            yield from _parts(part)
+
+
+def _set_ready(params: list[Any], ready: bool) -> None:
+    for param in params:
+        param.ds_grad_is_ready = ready
 
 
 class _Anchor(torch.autograd.Function):
@@ -74,21 +123,22 @@ class _Anchor(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, zero: torch.Tensor) -> torch.Tensor:
-        ctx.param.ds_grad_is_ready = True
+        _set_ready([ctx.param], True)
         return zero.expand(ctx.shape)
 
 
 class _Join(torch.autograd.Function):
 
     @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, params: list[torch.Tensor], *_: torch.Tensor) -> torch.Tensor:
-        ctx.params = params
+    def forward(ctx: Any, output: torch.Tensor, params: list[Any], *ends: torch.Tensor) -> torch.Tensor:
+        ctx.params, ctx.count = params, len(ends)
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # A reentrant checkpoint in the leaf delivers gradients early, for the experts of this rank alone.
-        for param in ctx.params:
-            param.ds_grad_is_ready = False
+        _set_ready(ctx.params, False)
+        # A backward that asks only for an input's gradient runs no anchor.
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_set_ready, ctx.params, True))
         # Not None, for which an older torch would leave the device's thread, and so its order.
-        return grad, None, *[grad.new_zeros(())] * len(ctx.params)
+        return grad, None, *[grad.new_zeros(()).real] * ctx.count

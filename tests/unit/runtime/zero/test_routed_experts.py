@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import math
 import re
+import types
 
 import pytest
 import torch
@@ -74,6 +75,23 @@ class Unpacking(nn.Module):
         return self.unpack(self.inner(hidden=hidden, pack=self.pack))
 
 
+class Adding(Routed):
+
+    def forward(self, hidden, total):
+        return total.add_(super().forward(hidden))
+
+
+class Totalling(nn.Module):
+
+    def __init__(self):
+        super().__init__()
+        self.inner = Adding()
+
+    def forward(self, hidden):
+        total = hidden * 2
+        return self.inner(hidden=hidden, total=total) + total
+
+
 def listed(block=Routed, *arguments):
     model = tiny_model()
     for layer in model.model.layers:
@@ -87,6 +105,17 @@ def returning_a_record():
 
 def returning_a_pair(unpack=lambda output: output[1]):
     return listed(Unpacking, lambda hidden: (torch.ones(()), hidden), unpack)
+
+
+def with_a_second_parent():
+    model = listed()
+    model.model.first_block = model.model.layers[0].mlp
+    return model
+
+
+def with_a_statistic():
+    return listed(Unpacking, lambda hidden: (hidden, hidden.detach().sum()),
+                  lambda output: output[0] + 0 * float(output[1].numpy()))
 
 
 def one_module_for_all():
@@ -136,6 +165,11 @@ MODELS = {
     "a dataclass, frozen": lambda: training_only("embed_tokens", returning_a_record()),
     "a pair, with one trained expert": lambda: training_only("experts.3|lm_head", returning_a_pair()),
     "a pair, both used": lambda: training_only("experts.3|lm_head", returning_a_pair(math.prod)),
+    "a detached statistic": lambda: training_only("experts|lm_head", with_a_statistic()),
+    "a dataclass in a tuple": lambda: listed(Unpacking, lambda x: (Record(x), None), lambda output: output[0].hidden),
+    "complex numbers": lambda: listed(Unpacking, lambda hidden: hidden * 1j, torch.imag),
+    "a keyword input changed in place": lambda: listed(Totalling),
+    "two parents": with_a_second_parent,
 }
 
 
@@ -189,6 +223,22 @@ class TestRoutedExperts(DistributedTest):
         engine = scripts.block_engine(model(), keys=keys, zero=dict(leaf_module=dict(name_suffixes=[leaf])))
         batches = [random_batch(0, length=8)]
         assert_same_update(engine_step(engine, batches, scripts.through_the_block), plain_step(model(), batches))
+
+    def test_a_tied_leaf_trains_after_a_gradient_of_its_input_alone(self):
+
+        def without_the_head(model, batch):
+            model = getattr(model, "module", model)
+            hidden = torch.ones(1, 32, device=batch["input_ids"].device, requires_grad=True)
+            torch.autograd.grad(model.lm_head(hidden).sum(), hidden)
+            return model.model(batch["input_ids"])[0][..., 0].sum()
+
+        assert_exact_steps(lambda: tiny_model(tie_word_embeddings=True),
+                           engine_config(zero=dict(leaf_module=dict(name_suffixes=["lm_head"]))), without_the_head)
+
+    def test_an_output_that_hides_its_tensors_is_refused(self):
+        model = listed(Unpacking, lambda hidden: types.SimpleNamespace(x=hidden), lambda output: output.x)
+        with pytest.raises(RuntimeError, match="Packing returned a SimpleNamespace.*unset_z3_leaf_modules"):
+            engine_step(sgd_engine(model, engine_config()), [random_batch(0)])
 
     def test_only_the_modules_that_choose_become_leaves(self):
         model = listed()
