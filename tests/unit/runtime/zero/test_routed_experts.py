@@ -245,7 +245,10 @@ class TestRoutedExperts(DistributedTest):
         unset_z3_leaf_modules(model.model.layers[0], [Routed])
         sgd_engine(model, engine_config())
         assert get_z3_leaf_modules(model) == [model.model.layers[1].mlp]
-        assert not get_z3_leaf_modules(sgd_engine(looped(), engine_config()).module)
+        model = sgd_engine(looped(), engine_config()).module
+        # transformers 5 fuses the experts that transformers 4 lists.
+        blocks = [layer.mlp for layer in model.model.layers if isinstance(layer.mlp.experts, nn.ModuleList)]
+        assert get_z3_leaf_modules(model) == blocks
 
     def test_a_holder_that_is_never_called_or_lies_outside_transformers_is_no_leaf(self):
         model = tiny_model()
