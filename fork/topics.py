@@ -142,7 +142,7 @@ TOPICS = [
         fix="""The registered model learns the whole sequence's layout before its first layer, and each kernel gets
             that pattern. Any head counts work. A model that mixes tokens outside attention is refused by name.""",
         needs=["loss", "from-pretrained"],
-        files="""runtime/sequence_parallel/*.py zero/as_one.py hf_internals/{attention,models}.py
+        files="""deepspeed/runtime/sequence_parallel/*.py zero/as_one.py hf_internals/{attention,models}.py
             docs/{models,own-loops}.md sequence_parallel/test_{kernels,sliced_inputs,attention,scope}.py""",
         hunks=[In(ULYSSES), In(ENGINE, using=r"_sequence_parallel\.remove")],
         parts=[
@@ -202,7 +202,7 @@ TOPICS = [
         files="""sequence_parallel/{log_probs,offloaded_checkpoints,savings,tiled_mlp}.py hf_internals/checkpointing.py
             sequence_parallel/test_{log_probs,tiled_loss,tiled_mlp,exchange}.py docs/{log-probs.md,memory.*}""",
         hunks=[In("parameter_offload.py", using="as_one"), In("sequence/layer.py")],
-        parts=[In("sequence_parallel/model.py", using="savings")]),
+        parts=[In("sequence_parallel/model.py", using="savings"), In("test_trainer.py", "*test_the_blocks_memory_keys")]),
     Topic(
         "experts", "Let ranks choose different experts under ZeRO-3",
         symptom="""A mixture of experts hangs or crashes when its ranks' tokens reach different experts, unless its
