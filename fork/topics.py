@@ -202,7 +202,7 @@ TOPICS = [
         files="""sequence_parallel/{log_probs,offloaded_checkpoints,savings,tiled_mlp}.py hf_internals/checkpointing.py
             sequence_parallel/test_{log_probs,tiled_loss,tiled_mlp,exchange}.py docs/{log-probs.md,memory.*}""",
         hunks=[In("parameter_offload.py", using="as_one"), In("sequence/layer.py")],
-        parts=[In("sequence_parallel/model.py", using="savings"), In("test_trainer.py", "*test_the_blocks_memory_keys")]),
+        parts=[In("sequence_parallel/model.py", using="savings"), In("test_trainer.py", "*_memory_keys")]),
     Topic(
         "experts", "Let ranks choose different experts under ZeRO-3",
         symptom="""A mixture of experts hangs or crashes when its ranks' tokens reach different experts, unless its
@@ -214,19 +214,21 @@ TOPICS = [
         needs=["memory"],
         files="zero/{leaf_gradients,routed_experts,test_routed_experts}.py docs/experts.md",
         hunks=[
-            In("parameter_offload.py", using=r"leaf_gradients\.|routed_experts\."),
+            In("parameter_offload.py", using=r"routed_experts\."),
             In("zero/stage3.py", "create_reduce_and_remove_grad_hooks*"),
             In("zero/stage3.py", using="leaf"),
             In(ENGINE, "_flush_coalesced_reduction_zero3"),
-        ]),
+        ],
+        parts=[In("parameter_offload.py", using=r"leaf_gradients\.|note_hooks\(module, self.backward")]),
     Topic(
         "collectives", "Send less in a ZeRO-3 step",
         symptom="Each small persistent parameter costs a collective after every step, and gloo sends gradients twice.",
         cause="They are gathered one at a time, and gloo's reduce-scatter is an all-reduce.",
         fix="Gather them together, and reduce-scatter with an all-to-all on gloo.",
-        needs=["sharded-model"],
+        needs=["memory"],
         files="zero/persistent.py docs/speed.md",
-        hunks=[In("coalesced_collectives.py"), In("zero/stage3.py", using=r"persistent\.")]),
+        hunks=[In("coalesced_collectives.py"), In("zero/stage3.py", using=r"persistent\.")],
+        parts=[In("test_exchange.py", "TestPersistentParameters")]),
     Topic(
         "universal", "Convert checkpoints of any optimizer, at any path",
         symptom="""ds_to_universal fails with KeyError: 'exp_avg' for an optimizer other than Adam, and drops frozen
