@@ -52,7 +52,8 @@ def main(arguments: list[str] | None = None) -> int:
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            given = read_config(options.config)
+            if not (given := read_config(options.config)):
+                raise ValueError(f"{options.config} has no settings. Pass the config that your job uses.")
             settings = make_settings(given, options.ranks, options.sp_size, job_ranks=options.job_ranks)
             config = _model_config(options)
         except (DeepSpeedConfigError, ValueError, OSError, ImportError) as error:

@@ -53,6 +53,8 @@ def test_a_trainers_config_as_windows_saves_it(tmp_path):
 
 @pytest.mark.parametrize("config, arguments, message", [
     ("{", [], "does not parse, at line 1"),
+    ("\n", [], "has no settings"),
+    ({}, [], "has no settings"),
     (dict(zero_optimization=dict(stage="auto")), [], '"auto" for zero_optimization.stage'),
     (dict(zero_optimization=dict(stage=7)), [], "stage"),
     (dict(zero_optimization=dict(stage=3, offload_param="cpu")), [], "offload_param"),
@@ -63,7 +65,7 @@ def test_a_trainers_config_as_windows_saves_it(tmp_path):
     (dict(tensor_parallel=None, bf16=True), [], "does not accept this config"),
     (dict(train_batch_size=7, train_micro_batch_size_per_gpu=1), ["--job-ranks", "4"], "train_batch_size"),
     ({}, ["--ranks", "0"], "at least 1"),
-    ({}, [], "config.json"),
+    (dict(gradient_clipping=1), [], "config.json"),
 ])
 def test_bad_input(tmp_path, capsys, config, arguments, message):
     (tmp_path / "ds.json").write_text(config if isinstance(config, str) else json.dumps(config))
