@@ -103,7 +103,7 @@ TOPICS = [
         fix="""Inside the block, gather a parameter when it is touched and shard it again afterwards, in place of the
             patch of Module.apply. Copies and resizes work on the shards, or raise on every rank.""",
         needs=["meta"],
-        files="""zero/{copies,discarded_writes,torch_calls,working_set}.py comm/roll_call.py
+        files="""zero/{copies,discarded_writes,torch_calls,working_set}.py comm/{roll_call,votes}.py
             hf_internals/{loading,names}.py test_{empty_parameters,sharded_module,working_set}.py docs/zero-init.md""",
         hunks=[In(f"{ZERO_INIT} partitioned_param_coordinator.py"), In(ZERO_INIT, using="self.patched:")],
         parts=[

@@ -45,7 +45,9 @@ def narrowed(config: Any, head_width: int) -> Iterator[dict]:
     values, seen = config.to_dict(), []
     values.pop("quantization_config", None)
     for way in ("keep heads", "narrow heads", "keep hidden size", "keep proportions"):
-        start = _in_proportion(values) if way == "keep proportions" else copy.deepcopy(values)
+        start = copy.deepcopy(values)
+        if way == "keep proportions":
+            _divide_widths(start)
         if (result := _narrowed(start, way, head_width, {})) not in seen:
             seen.append(result)
             yield result
@@ -111,15 +113,13 @@ def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) 
     return values
 
 
-def _in_proportion(values: dict) -> dict:
+def _divide_widths(values: dict) -> None:
     """Divide all widths alike, for a config that ties them together by sums and products."""
-    values = copy.deepcopy(values)
     places = list(_widths(values))
     # Twice the divisor, since RoPE needs even heads.
     divisor = max(1, math.gcd(32, *(holder[key] for holder, key in places)) // 2)
     for holder, key in places:
         holder[key] //= divisor
-    return values
 
 
 def _widths(values: dict) -> Iterator[tuple[Any, Any]]:

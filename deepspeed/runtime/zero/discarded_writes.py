@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from deepspeed import comm as dist
-from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.votes import on_any_rank
 from deepspeed.utils.debug import param_names
 
 
@@ -22,9 +21,8 @@ class WriteCheck:
     def complaint(self) -> str | None:
         """A collective. What to raise on every rank, if any rank has written."""
         written = [_state(param) != before for param, before in zip(self._params, self._before, strict=True)]
-        votes = torch.tensor(written, dtype=torch.int32, device=get_accelerator().current_device_name())
-        dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._params[0].ds_process_group)
-        names = [_name(param) for param, vote in zip(self._params, votes.tolist(), strict=True) if vote]
+        votes = on_any_rank(written, self._params[0].ds_process_group)
+        names = [_name(param) for param, vote in zip(self._params, votes, strict=True) if vote]
         if not names:
             return None
         return (f"Detected in-place modification of {', '.join(names)} inside GatheredParameters with "

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from deepspeed import comm as dist
+from deepspeed.comm.votes import on_any_rank
 
 from .utils import apply_to_tensors_only
 
@@ -59,7 +59,7 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
                 "dataclasses, or make it no leaf: see leaf_module and deepspeed.utils.unset_z3_leaf_modules.")
         needs = [tensor.requires_grad for tensor in tensors]
         if may_meet_only_frozen:
-            needs = _on_any_rank(needs, params[0])
+            needs = on_any_rank(needs, params[0].ds_process_group)
         chosen = {id(tensor) for tensor, need in zip(tensors, needs, strict=True) if need}
 
         def join(tensor: torch.Tensor) -> torch.Tensor:
@@ -80,12 +80,6 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
         leaf.register_forward_hook(after, prepend=True)
     ]
     return _handles[leaf]
-
-
-def _on_any_rank(flags: list[bool], param: Any) -> list[bool]:
-    votes = torch.tensor(flags, dtype=torch.int32, device=param.device)
-    dist.all_reduce(votes, group=param.ds_process_group)
-    return votes.bool().tolist()
 
 
 def _needs_gradient(value: Any) -> bool:

@@ -1,0 +1,18 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Lets ranks agree on flags that each one sets by itself."""
+
+from typing import Any
+
+import torch
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+
+
+def on_any_rank(flags: list[bool], group: Any) -> list[bool]:
+    """A collective, which waits for the device."""
+    votes = torch.tensor(flags, dtype=torch.int32, device=get_accelerator().current_device_name())
+    dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)
+    return votes.bool().tolist()
