@@ -104,7 +104,7 @@ def returning_a_record():
 
 
 def returning_a_pair(unpack=lambda output: output[1]):
-    return listed(Unpacking, lambda hidden: (torch.ones(()), hidden), unpack)
+    return listed(Unpacking, lambda hidden: (hidden.new_ones(()), hidden), unpack)
 
 
 def with_a_second_parent():
@@ -115,7 +115,7 @@ def with_a_second_parent():
 
 def with_a_statistic():
     return listed(Unpacking, lambda hidden: (hidden, hidden.detach().sum()),
-                  lambda output: output[0] + 0 * float(output[1].numpy()))
+                  lambda output: output[0] + 0 * float(output[1].cpu().numpy()))
 
 
 def one_module_for_all():
