@@ -4,9 +4,9 @@ BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
 
 RANKS ?= 2
-SOURCES = $(shell find setup.py fork deepspeed examples benchmarks tests -name '*.py')
+SOURCES = $(shell find setup.py fork gpu_check deepspeed examples benchmarks tests -name '*.py')
 
-.PHONY: setup demo test test-install test-versions lint format
+.PHONY: setup demo test test-install test-versions gpu-bundle gpu-check lint format
 
 # Inside the tree, so that deleting build/ leads to a new install.
 INSTALLED := build/tree/.installed
@@ -57,6 +57,13 @@ build/versions/%/.installed: requirements/versions/%.txt | setup
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
 	@touch $@
+
+gpu-bundle: setup
+	$(BIN)/python -m gpu_check.bundle $(ARGS)
+
+# No setup: it must run with no network, on the machine's own torch and a bundle.
+gpu-check:
+	$(PYTHON) -m gpu_check $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
