@@ -15,6 +15,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from deepspeed.runtime.zero.utils import is_zero_param
 
@@ -27,7 +28,6 @@ HOOKS = {
     (MODELING, "PreTrainedModel._load_pretrained_model"): "model state_dict checkpoint_files load_config",
     (MODELING, "PreTrainedModel._finalize_model_loading"): "model load_config loading_info",
     (MODELING, "PreTrainedModel._initialize_missing_keys"): "self",
-    (MODELING, "_tied_params_are_equal"): "source target",
     (_CORE, "convert_and_load_state_dict_in_model"): "model state_dict load_config disk_offload_index",
     (_CORE, "set_param_for_module"): "model target_name param_value loading_info",
     (_CORE, "WeightConverter.materialize_tensors"): "self",
@@ -130,9 +130,21 @@ def _finalizing(weights: Any, model: Any, loading_info: Any) -> Iterator[None]:
             model.initialize_weights()
 
     vars(model)["_initialize_missing_keys"] = initialize_missing
-    comparing = mock.patch.object(sys.modules[MODELING], "_tied_params_are_equal", weights.are_equal)
     try:
-        with weights.completing(model, loading_info.missing_and_mismatched()), comparing:
+        with weights.completing(model, loading_info.missing_and_mismatched()), _ComparingShards(weights):
             yield
     finally:
         del vars(model)["_initialize_missing_keys"]
+
+
+class _ComparingShards(TorchFunctionMode):
+    """transformers ties two stored weights only if they are equal, and that can be told without gathering them."""
+
+    def __init__(self, weights: Any) -> None:
+        super().__init__()
+        self._weights = weights
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is torch.equal and len(args) == 2 and all(map(is_zero_param, args)):
+            return self._weights.are_equal(*args)
+        return function(*args, **(kwargs or {}))
