@@ -13,10 +13,12 @@ from typing import Any
 
 import torch
 
+from deepspeed.runtime.compiler import lazy_disable
+
 Node = Any
 
 
-@torch.compiler.disable
+@lazy_disable
 def scale_once(outputs: Any, scale: Callable[[torch.Tensor], torch.Tensor], steps: Callable[[], int]) -> None:
     """`scale` divides a gradient by `steps()`, or returns the same tensor if this backward needs no scaling."""
     tensors = {id(tensor): tensor for tensor in _with_gradient(outputs)}.values()

@@ -17,7 +17,6 @@ from deepspeed.runtime.hf_internals import models
 
 from .inputs import LABEL_KEYS, shift_across_slices, tag_in
 from .loss import IGNORE_INDEX, LOSS_WEIGHT, SumOfShares, default_group
-from .patches import patch_method
 
 
 def sequence_parallel_log_probs(model: nn.Module,
@@ -37,8 +36,9 @@ def sequence_parallel_log_probs(model: nn.Module,
         temperature: divides the logits.
         gather: return the whole sequence, with the loader's padding at its end. False returns this rank's slice.
     """
-    # These import flex attention, which a job without sequence parallelism should not wait for.
+    # These import torch._dynamo, which a job without sequence parallelism should not wait for.
     from .model import SequenceParallelModel
+    from .patches import patch_method
     from .refusals import refuse_virtual_tokens
     from .registration import attach_to, language_models
 
@@ -62,7 +62,8 @@ def sequence_parallel_log_probs(model: nn.Module,
         if group is not None and not attached.takes_for_slice(language_model, batch, weight=batch.get(LOSS_WEIGHT)):
             group = None
         # Inside the model's forward, since an engine sets up backward on what that returns.
-        score = functools.partial(_score, attached, _targets(batch, group), temperature)
+        score = functools.partial(torch.compiler.disable(_score, recursive=False), attached, _targets(batch, group),
+                                  temperature)
         stack.callback(patch_method(language_model, "forward", score))
         attached.scores_sequences = gather
         stack.callback(setattr, attached, "scores_sequences", False)
@@ -83,7 +84,6 @@ def _targets(batch: Mapping[str, Any], group: Any) -> torch.Tensor:
     return shift_across_slices(batch["labels"].to(get_accelerator().current_device_name()), group)
 
 
-@torch.compiler.disable(recursive=False)
 def _score(attached: Any, labels_Bs: torch.Tensor, temperature: float, forward: Callable, /, *args: Any,
            **kwargs: Any) -> Any:
     from .tiled_loss import label_log_probs
