@@ -143,7 +143,7 @@ class EngineSupport:
             self._needs_weight = not any(model.scores_sequences for model in self._attached)
         return functools.partial(_follow_window, engine, places[0].step, places[0].steps) if places else lambda: None
 
-    def count_loss_once(self, engine: Any, loss: torch.Tensor) -> torch.Tensor:
+    def count_loss_once(self, engine: Any, loss: torch.Tensor, scale_wrt_gas: bool = True) -> torch.Tensor:
         if self.summed_at_step == engine.micro_steps and engine.sequence_parallel_size > 1:
             _back_to_shares(engine)
         self.summed_at_step = None
@@ -152,7 +152,12 @@ class EngineSupport:
         # On a slice without labels, a script may put zero times the logits in place of the loss.
         if correct and self._place is not None and self._place.labels != 0:
             self._check_loader_loss(engine, loss, group)
-        return count_loss_once(loss, group, correct_collectives=correct)
+        is_explicit = engine._config._param_dict.get(SEQ_PARALLEL_LOSS_CORRECTION) is not None
+        return count_loss_once(loss,
+                               group,
+                               correct_collectives=bool(correct) if is_explicit else None,
+                               steps=engine.gradient_accumulation_steps(),
+                               script_divides=not scale_wrt_gas)
 
     def _check_loader_loss(self, engine: Any, loss: torch.Tensor, group: Any) -> None:
         has_others = engine.train_batch_size() > engine.train_micro_batch_size_per_gpu()

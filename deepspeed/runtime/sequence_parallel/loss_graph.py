@@ -24,6 +24,7 @@ from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
 from deepspeed.utils import log_dist_once
 
 from .loss import SumOfShares
+from .loss_division import Division, children
 
 Node = Any
 
@@ -52,12 +53,19 @@ def mark_beside(whole_loss: torch.Tensor, logits: torch.Tensor | None) -> None:
     node.metadata[_BESIDE] = _StandIn(weakref.ref(own), own.group, own._input_metadata[0].shape)
 
 
-def count_loss_once(loss: torch.Tensor, sp_group: Any, *, correct_collectives: bool = True) -> torch.Tensor:
+def count_loss_once(loss: torch.Tensor,
+                    sp_group: Any,
+                    *,
+                    correct_collectives: bool | None = True,
+                    steps: int = 1,
+                    script_divides: bool = False) -> torch.Tensor:
     """The tensor to call backward on in place of `loss`. Its value is only fit for that.
 
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
-        correct_collectives: False leaves a loss that uses torch's collectives as it is.
+        correct_collectives: False leaves a loss that uses torch's collectives as it is. None does so if the script
+            has divided it by the group's size.
+        steps, script_divides: as for Division.
     """
     if loss.grad_fn is None or (sp_group is None and not SumOfShares.ever_used):
         return loss
@@ -71,7 +79,18 @@ def count_loss_once(loss: torch.Tensor, sp_group: Any, *, correct_collectives: b
     roots = [node.next_functions[index][0] for node, index in terms] if local else [loss.grad_fn]
     _, whole = _walk(roots, stop=joins.__contains__)
     ours = {node for node in joins if _is_ours(node) and not node.sum_gradients}
-    if whole - ours and not correct_collectives:
+    # A script for 0.20.3 has none of our sums.
+    if correct_collectives is None and whole and not any(map(_is_ours, whole)):
+        sizes = {node: dist.get_world_size(_group_of(node)) for node in whole}
+        if Division(sizes, sp_group, sp_size, steps, script_divides).makes_up_for_overcount(roots, _OUTPUT):
+            correct_collectives = False
+            log_dist_once(
+                f"The script divides its aggregated loss by {sp_size}, which makes up for the overcount of the "
+                "differentiable collective, so DeepSpeed does not correct that again. If the division is part of the "
+                f'loss, set "{SEQ_PARALLEL_LOSS_CORRECTION}": true in the config.',
+                ranks=[0],
+                level=logging.WARNING)
+    if whole - ours and correct_collectives is False:
         whole = set()
     elif whole - ours:
         log_dist_once(
@@ -98,7 +117,7 @@ def is_whole(loss: torch.Tensor, sp_group: Any) -> bool:
 def _split(loss: torch.Tensor, sp_group: Any) -> tuple[set[Node], set[Node], set[Node]]:
     """The last collectives in the graph, the nodes behind them, and the nodes after them that differ by rank."""
     head, joins = _walk([loss.grad_fn], stop=lambda node: _is_ours(node) or _sums_gradients(node, sp_group))
-    behind, _ = _walk([child for node in joins for child in _children(node)], stop=lambda _: False)
+    behind, _ = _walk([child for node in joins for child in children(node)], stop=lambda _: False)
     return joins, behind, _local_nodes(head, joins, behind) if joins else set()
 
 
@@ -106,7 +125,7 @@ def _local_nodes(head: set[Node], joins: set[Node], behind: set[Node]) -> set[No
     """The nodes of `head` whose values differ by rank, since activations reach them past the collectives."""
     parents = defaultdict(list)
     for node in head:
-        for child in _children(node):
+        for child in children(node):
             parents[child].append(node)
     joined, _ = _walk(joins, stop=lambda _: False, neighbours=parents.__getitem__)
     activations = [
@@ -128,13 +147,9 @@ def _whole_terms(local: set[Node]) -> list[tuple[Node, int]]:
             if child is not None and child not in local]
 
 
-def _children(node: Node) -> list[Node]:
-    return [child for child, _ in node.next_functions if child is not None]
-
-
 def _walk(roots: Iterable[Node],
           stop: Callable[[Node], bool],
-          neighbours: Callable[[Node], list[Node]] = _children) -> tuple[set[Node], set[Node]]:
+          neighbours: Callable[[Node], list[Node]] = children) -> tuple[set[Node], set[Node]]:
     """The nodes that `roots` reach without passing one where `stop` holds, and the nodes where they stopped."""
     passed, stops = set(), set()
     stack = list(roots)
@@ -186,9 +201,16 @@ def _is_ours(node: Node) -> bool:
 
 def _sums_gradients(node: Node, sp_group: Any) -> bool:
     """Whether `node` is such a collective, over a group that includes all of `sp_group`."""
-    function = getattr(node, "_forward_cls", None)
-    if function is None or sp_group is None:
+    if sp_group is None or (group := _group_of(node)) is None:
         return False
+    return set(dist.get_all_ranks_from_group(sp_group)) <= set(dist.get_all_ranks_from_group(group))
+
+
+def _group_of(node: Node) -> Any:
+    """None unless `node` is such a collective."""
+    function = getattr(node, "_forward_cls", None)
+    if function is None:
+        return None
     if (function.__module__, function.__name__) in _FUNCTIONS:
         group = node.group
     elif function.__name__ == "_GatherSequenceLoss" and getattr(node, "sum_gradients", False):
@@ -198,8 +220,8 @@ def _sums_gradients(node: Node, sp_group: Any) -> bool:
         if type(group) is str:
             group = torch._C._distributed_c10d._resolve_process_group(node.group_name)
     else:
-        return False
-    return group is None or set(dist.get_all_ranks_from_group(sp_group)) <= set(dist.get_all_ranks_from_group(group))
+        return None
+    return dist.get_world_group() if group is None else group
 
 
 def _scale_gradient(node: Node, index: int, scale: float) -> None:

@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """The update is the gradient of the value passed to backward, however the script put that value together."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed.nn.functional as differentiable
@@ -209,3 +211,75 @@ class TestEngine(DistributedTest):
                 corrected = count_loss_once(loss, dist.get_world_group())
             assert not [name for name in ops.names if "c10d" in name or "scalar_dense" in name]
             assert torch.autograd.grad(corrected, weight, retain_graph=True)[0] == 6
+
+
+def weighted_by_tokens(engine, batch):
+    """The loop of 0.20.3's tutorial."""
+    loss, labels = scripts.local_loss(engine, batch)
+    losses, counts = differentiable.all_gather(loss), differentiable.all_gather((labels != -100).sum())
+    return sum(each * count for each, count in zip(losses, counts, strict=True)) / sum(counts)
+
+
+def mean_of_ranks(engine, batch):
+    """Right where the slices have as many labels."""
+    return differentiable.all_reduce(scripts.local_loss(engine, batch)[0]) / 2
+
+
+def shares_summed(engine, batch):
+    total, count = scripts.local_sum(engine, batch)
+    # One rank's graph does not show the weighting.
+    return differentiable.all_reduce(total / count if dist.get_rank() else total.sum())
+
+
+class TestDividedLoss(DistributedTest):
+    reuse_dist_env = True
+
+    def check(self, script, factor=1, steps=1, prompt=4, scale_wrt_gas=True, **config):
+        batches = [random_batch(seed, prompt=prompt) for seed in range(steps)]
+        if prompt == 1:
+            batches[0]["labels"][:, 1] = -100
+        want = plain_step(tiny_model(), batches, lr=factor)
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(3, gradient_accumulation_steps=steps, **config))
+        got = engine_step(engine, batches, script, lambda loss: engine.backward(loss, scale_wrt_gas=scale_wrt_gas))
+        assert_same_update(got, want)
+
+    @pytest.mark.parametrize("script", [weighted_by_tokens, *OVERCOUNTING])
+    def test_it_makes_up_for_the_overcount(self, script):
+        self.check(lambda *args: script(*args) / 2)
+
+    def test_in_each_term_and_behind_a_coefficient(self):
+        self.check(lambda *args: 3 * (weighted_by_tokens(*args) / 2.0) + scripts.all_reduce(*args) / 2, factor=4)
+
+    def test_with_other_accumulation_steps(self):
+        self.check(lambda *args: weighted_by_tokens(*args) / 2, steps=3)
+
+    @pytest.mark.parametrize("divisors", [(2, ), (2, 2), (4, )])
+    def test_a_script_that_divides_by_the_steps_itself_as_trainer_does(self, divisors):
+        self.check(lambda *args: functools.reduce(torch.div, divisors, weighted_by_tokens(*args)),
+                   steps=2,
+                   scale_wrt_gas=False)
+
+    def test_a_mean_of_the_ranks_is_no_such_division(self):
+        self.check(mean_of_ranks, prompt=1)
+
+    def test_nor_is_a_count_of_two_labels(self):
+        self.check(weighted_by_tokens, prompt=22)
+
+    @pytest.mark.parametrize("explicit, factor", [(False, 1), (True, 0.5)])
+    def test_the_key_settles_it(self, explicit, factor):
+        self.check(lambda *args: weighted_by_tokens(*args) / 2,
+                   factor,
+                   steps=2,
+                   sequence_parallel_loss_correction=explicit)
+
+    @pytest.mark.parametrize("doubt", ["accumulation steps", "coefficient", "two terms", "shares", "one term"])
+    def test_a_division_that_could_be_something_else(self, doubt):
+        script, words = {
+            "accumulation steps": (lambda *args: weighted_by_tokens(*args) / 2, "accumulation steps"),
+            "coefficient": (lambda *args: 0.5 * weighted_by_tokens(*args), "coefficient"),
+            "two terms": (lambda *args: (weighted_by_tokens(*args) + scripts.all_reduce(*args)) / 2, "mean"),
+            "shares": (lambda *args: shares_summed(*args) / 2, "mean"),
+            "one term": (lambda *args: weighted_by_tokens(*args) / 2 + scripts.all_reduce(*args), "coefficient"),
+        }[doubt]
+        with pytest.raises(ValueError, match=f'divided by 2.*{words}.*"sequence_parallel_loss_correction": false'):
+            self.check(script, steps=1 + (doubt == "accumulation steps"))
