@@ -22,12 +22,13 @@ FORK = Fork(Path(__file__).resolve().parent.parent)
 
 def pytest_addoption(parser):
     parser.addoption("--pristine", action="store_true", help="test the release without our change, to see it fail")
+    parser.addoption("--no-assemble", action="store_true", help="leave build/tree alone, for runs side by side")
 
 
 def pytest_configure(config):
     try:
         # An editable install runs build/tree, which would otherwise lag behind the repository.
-        if FORK.tree.exists() or config.getoption("pristine"):
+        if FORK.tree.exists() and not config.getoption("no_assemble") or config.getoption("pristine"):
             FORK.assemble()
     except ForkError as error:
         raise pytest.UsageError(str(error)) from None

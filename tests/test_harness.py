@@ -31,7 +31,8 @@ class TestInterface(DistributedTest):
         assert sorted(path.name for path in tmp_path.iterdir()) == ["0 of 1", "0 of 3", "1 of 3", "2 of 3"]
 
     def test_every_rank_of_every_size_runs(self, seen):
-        assert [os.environ[key] for key in ("RANK", "LOCAL_RANK")] == [str(dist.get_rank())] * 2
+        mine = dist.get_rank() if device().type == "cpu" else device().index
+        assert [os.environ[key] for key in ("RANK", "LOCAL_RANK")] == [str(dist.get_rank()), str(mine)]
         (seen / f"{dist.get_rank()} of {os.environ['WORLD_SIZE']}").touch()
 
     @pytest.mark.world_size(2)
@@ -146,7 +147,7 @@ class TestTooLarge(DistributedTest):
 
 @pytest.mark.multigpu
 def test_the_command_line(pytester, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     # pytester moves HOME, and the compiled ops with it.
     monkeypatch.setenv("HOME", REAL_HOME)
     pytester.makepyfile(INNER_TESTS)

@@ -4,14 +4,18 @@
 """DistributedTest: a test class whose methods run on several ranks. plugin.py connects it to pytest."""
 
 import functools
+import importlib
 import os
 
 import pytest
 import torch
 
-from unit.ranks import Ranks
+from unit.ranks import SHARING, SIMULATED, Ranks
 
 BUILD_TIMEOUT = 900
+# Variables, since the ranks import the test files too. The first holds the value of --share-gpu.
+SHARE_GPU_VARIABLE, LAZY_OPS_VARIABLE = "DS_TEST_SHARE_GPU", "DS_TEST_LAZY_OPS"
+_RANKS_ON_ONE_GPU = 8
 
 _kept_ranks = {}
 
@@ -23,8 +27,10 @@ class DistributedTest:
     Attributes:
         world_size: the number of ranks, or a list to run with each in turn. A `world_size` marker overrides it,
             and a parameter or fixture of that name overrides both.
-        backend: None takes NCCL where each rank can have a GPU, and gloo otherwise.
+        backend: None takes NCCL where each rank can have a GPU, and gloo otherwise. "simulated" runs on the
+            simulated device, as --simulated does for all tests that name no back end.
         init_distributed: join the process group before the test starts.
+        set_device: make the rank's own device the current one before that, which not every script does.
         set_dist_env: set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as a launcher does.
         reuse_dist_env: keep the processes, and all their state, for the next test of the class.
         exec_timeout: seconds after which the ranks count as hung.
@@ -33,6 +39,7 @@ class DistributedTest:
     world_size = 2
     backend = None
     init_distributed = True
+    set_device = True
     set_dist_env = True
     reuse_dist_env = False
     exec_timeout = int(os.environ.get("DS_UNITTEST_TIMEOUT", 120))
@@ -48,6 +55,11 @@ def choose_backend(wanted, world_size, gpu_count, require_nccl):
 
 
 def gpu_count():
+    """How many ranks can run on GPUs."""
+    return real_gpu_count() * (_RANKS_ON_ONE_GPU if os.environ.get(SHARE_GPU_VARIABLE) else 1)
+
+
+def real_gpu_count():
     usable = torch.distributed.is_nccl_available() and os.environ.get("DS_ACCELERATOR") != "cpu"
     return torch.cuda.device_count() if usable else 0
 
@@ -58,10 +70,13 @@ def run_distributed(item, kwargs):
     marker = item.get_closest_marker("world_size")
     sizes = item.funcargs.get("world_size", marker.args[0] if marker else test.world_size)
     for size in [sizes] if isinstance(sizes, int) else sizes:
-        backend = choose_backend(test.backend, size, gpu_count(), item.config.getoption("require_nccl"))
+        wanted = test.backend or (SIMULATED if item.config.getoption("simulated") else None)
+        backend = choose_backend(wanted, size, gpu_count(), item.config.getoption("require_nccl"))
+        if backend == "nccl" and size > real_gpu_count():
+            backend = SHARING[os.environ[SHARE_GPU_VARIABLE]]
         item.user_properties.append(("backend", backend))
         build_ops_once(backend)
-        setup = (size, backend, test.init_distributed, test.set_dist_env)
+        setup = (size, backend, test.init_distributed, test.set_dist_env, test.set_device)
         ranks = _kept_ranks.pop(setup, None) or Ranks(*setup)
         ranks.run(item.obj, kwargs, test.exec_timeout)
         if test.reuse_dist_env:
@@ -87,6 +102,11 @@ def build_ops():
 @functools.cache
 def build_ops_once(backend):
     """Compiling takes minutes, which must not count against a test's time limit."""
+    if backend == SIMULATED:
+        importlib.import_module("simulated.build").library()
+        return build_ops_once("gloo")
+    if os.environ.get(LAZY_OPS_VARIABLE):
+        return
     ranks = Ranks(1, backend, init_distributed=False, interrupt_first=True)
     try:
         ranks.run(build_ops, {}, timeout=BUILD_TIMEOUT)

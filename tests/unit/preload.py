@@ -9,6 +9,7 @@ import os
 
 # OpenMP threads do not survive a fork.
 os.environ["OMP_NUM_THREADS"] = "1"
+common = importlib.import_module("unit.common")
 
 for name in (
         "peft",
@@ -19,6 +20,7 @@ for name in (
         "deepspeed.runtime.zero.muon.muon_optimizer",
 ):
     importlib.import_module(name)
-importlib.import_module("unit.common").build_ops()
+if not os.environ.get(common.LAZY_OPS_VARIABLE):
+    common.build_ops()
 # Each engine collects garbage, and would walk through all of this and copy its pages.
 gc.freeze()

@@ -8,6 +8,7 @@ This module must not import deepspeed at the top: a rank picks its accelerator f
 
 import contextlib
 import faulthandler
+import importlib
 import multiprocessing
 import os
 import pickle
@@ -29,6 +30,10 @@ import torch
 
 from unit import pristine
 
+# Beside "gloo" on CPUs and "nccl" with a GPU for each rank.
+SIMULATED = "simulated"
+SHARING = {"nccl": "nccl-shared-gpu", "gloo": "gloo-shared-gpu"}
+
 _context = multiprocessing.get_context("forkserver")
 _OUTCOMES = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}
 
@@ -36,7 +41,13 @@ _OUTCOMES = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xf
 class Ranks:
     """`world_size` processes that run one function after another, all ranks the same one."""
 
-    def __init__(self, world_size, backend, init_distributed=True, set_dist_env=True, interrupt_first=False):
+    def __init__(self,
+                 world_size,
+                 backend,
+                 init_distributed=True,
+                 set_dist_env=True,
+                 set_device=True,
+                 interrupt_first=False):
         _start_server()
         self._interrupt_first = interrupt_first
         self._folder = tempfile.TemporaryDirectory(prefix="ranks-")
@@ -44,7 +55,7 @@ class Ranks:
         self._log_offsets = [0] * world_size
         self._processes, self._pipes = [], []
         shared = dict(os.environ, OMP_NUM_THREADS="1")
-        if backend == "gloo":
+        if backend in ("gloo", SIMULATED):
             shared.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
         for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             shared.pop(key, None)
@@ -52,11 +63,20 @@ class Ranks:
             shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(world_size))
         for rank, log in enumerate(self._logs):
             log.touch()
-            environment = dict(shared, RANK=str(rank), LOCAL_RANK=str(rank)) if set_dist_env else shared
-            group = dict(dist_backend=backend, init_method=f"file://{self._folder.name}/store", world_size=world_size)
+            device = rank % torch.cuda.device_count() if backend in SHARING.values() else rank
+            environment = dict(shared, RANK=str(rank), LOCAL_RANK=str(device)) if set_dist_env else dict(shared)
+            if backend == SHARING["nccl"]:
+                # NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets.
+                environment.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            group = dict(dist_backend=backend.partition("-")[0],
+                         init_method=f"file://{self._folder.name}/store",
+                         rank=rank,
+                         world_size=world_size,
+                         device=device if set_device else None)
             ours, theirs = _context.Pipe()
             process = _context.Process(target=_serve,
-                                       args=(theirs, rank, environment, log, group if init_distributed else None))
+                                       args=(theirs, rank, backend, environment, log,
+                                             group if init_distributed else None))
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -150,13 +170,15 @@ def free_port():
 
 def _start_server():
     # With GPUs, each test decides between them and the CPU, and importing deepspeed would decide for it.
-    _context.set_forkserver_preload(["torch"] if torch.cuda.device_count() else ["unit.preload"])
+    # The variable is for a run that has only tests of GPUs.
+    default = "torch" if torch.cuda.device_count() else "unit.preload"
+    _context.set_forkserver_preload(os.environ.get("DS_TEST_PRELOAD", default).split(","))
     # The server preloads before it adopts our sys.path, and hides import errors.
     with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
         forkserver.ensure_running()
 
 
-def _serve(pipe, rank, environment, log, group):
+def _serve(pipe, rank, backend, environment, log, group):
     os.setsid()
     threading.Thread(target=_end_with_pytest, daemon=True).start()
     with open(log, "ab") as file:
@@ -170,11 +192,13 @@ def _serve(pipe, rank, environment, log, group):
     pristine.install()
     torch.set_num_threads(1)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    if backend == SIMULATED:
+        importlib.import_module("simulated").install()
     while True:
         work = pipe.recv_bytes()
         try:
             if group:
-                _join_group(rank, **group)
+                _join_group(**group)
                 group = None
             function, kwargs = pickle.loads(work)
             function(**kwargs)
@@ -189,13 +213,13 @@ def _serve(pipe, rank, environment, log, group):
         pipe.send(result)
 
 
-def _join_group(rank, **group):
+def _join_group(device, **group):
     import deepspeed
     from deepspeed.accelerator import get_accelerator
 
-    if group["dist_backend"] != "gloo":
-        get_accelerator().set_device(rank)
-    deepspeed.init_distributed(rank=rank, auto_mpi_discovery=False, **group)
+    if device is not None:
+        get_accelerator().set_device(device)
+    deepspeed.init_distributed(auto_mpi_discovery=False, **group)
 
 
 def _locals_of_bare_assert(error):

@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Compiles device.cpp. torch's own loader would also load it, and leaves its lock behind when a rank is killed."""
+
+import hashlib
+import os
+import subprocess
+from pathlib import Path
+
+import torch
+
+SOURCE = Path(__file__).with_name("device.cpp")
+FOLDER = Path(__file__).resolve().parents[2] / "build" / "simulated"
+
+
+def library():
+    """The path of the library for this source and this torch, which is compiled if it is missing."""
+    home = Path(torch.__file__).parent
+    path = FOLDER / f"{torch.__version__}-{hashlib.sha256(SOURCE.read_bytes()).hexdigest()[:12]}.so"
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        partial = path.with_suffix(f".{os.getpid()}")
+        command = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", SOURCE, "-o", partial]
+        command += [f"-D_GLIBCXX_USE_CXX11_ABI={torch.compiled_with_cxx11_abi():d}", f"-I{home / 'include'}"]
+        subprocess.run([*command, f"-L{home / 'lib'}", "-lc10", "-ltorch_cpu"], check=True)
+        partial.replace(path)
+    return path
