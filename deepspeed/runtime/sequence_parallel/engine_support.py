@@ -143,7 +143,7 @@ class EngineSupport:
             self._needs_weight = not any(model.scores_sequences for model in self._attached)
         return functools.partial(_follow_window, engine, places[0].step, places[0].steps) if places else lambda: None
 
-    def count_loss_once(self, engine: Any, loss: torch.Tensor, scale_wrt_gas: bool = True) -> torch.Tensor:
+    def count_loss_once(self, engine: Any, loss: torch.Tensor, scale_wrt_gas: bool | None = None) -> torch.Tensor:
         if self.summed_at_step == engine.micro_steps and engine.sequence_parallel_size > 1:
             _back_to_shares(engine)
         self.summed_at_step = None
@@ -157,7 +157,7 @@ class EngineSupport:
                                group,
                                correct_collectives=bool(correct) if is_explicit else None,
                                steps=engine.gradient_accumulation_steps(),
-                               script_divides=not scale_wrt_gas)
+                               scale_wrt_gas=scale_wrt_gas)
 
     def _check_loader_loss(self, engine: Any, loss: torch.Tensor, group: Any) -> None:
         has_others = engine.train_batch_size() > engine.train_micro_batch_size_per_gpu()

@@ -47,9 +47,9 @@ class Division:
     steps: int
     script_divides: bool
 
-    def makes_up_for_overcount(self, roots: list[Node], outputs: str) -> bool:
+    def makes_up_for_overcount(self, loss: Node, outputs: str) -> bool:
         """Raises on every rank if the graph could mean either. `outputs` is the metadata key of a model's outputs."""
-        readings = {reading for root in roots for reading in self._read(root, self.script_divides, False)}
+        readings = set(self._read(loss, self.script_divides, False))
         if _Reading.MEAN_OF_RANKS in readings:
             # Before the collective the ranks' graphs may differ, as on one without labels.
             weighted = any(_is_weighted(child, outputs) for join in self.joins for child in children(join))

@@ -58,14 +58,16 @@ def count_loss_once(loss: torch.Tensor,
                     *,
                     correct_collectives: bool | None = True,
                     steps: int = 1,
-                    script_divides: bool = False) -> torch.Tensor:
+                    scale_wrt_gas: bool | None = None) -> torch.Tensor:
     """The tensor to call backward on in place of `loss`. Its value is only fit for that.
 
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
         correct_collectives: False leaves a loss that uses torch's collectives as it is. None does so if the script
             has divided it by the group's size.
-        steps, script_divides: as for Division.
+        steps: the accumulation steps.
+        scale_wrt_gas: True if `loss` is the engine's division by them, False if the script sees to that, and None if
+            backward will.
     """
     if loss.grad_fn is None or (sp_group is None and not SumOfShares.ever_used):
         return loss
@@ -82,7 +84,8 @@ def count_loss_once(loss: torch.Tensor,
     # A script for 0.20.3 has none of our sums.
     if correct_collectives is None and whole and not any(map(_is_ours, whole)):
         sizes = {node: dist.get_world_size(_group_of(node)) for node in whole}
-        if Division(sizes, sp_group, sp_size, steps, script_divides).makes_up_for_overcount(roots, _OUTPUT):
+        given = children(loss.grad_fn)[0] if scale_wrt_gas else loss.grad_fn
+        if Division(sizes, sp_group, sp_size, steps, scale_wrt_gas is False).makes_up_for_overcount(given, _OUTPUT):
             correct_collectives = False
             log_dist_once(
                 f"The script divides its aggregated loss by {sp_size}, which makes up for the overcount of the "
@@ -203,7 +206,9 @@ def _sums_gradients(node: Node, sp_group: Any) -> bool:
     """Whether `node` is such a collective, over a group that includes all of `sp_group`."""
     if sp_group is None or (group := _group_of(node)) is None:
         return False
-    return set(dist.get_all_ranks_from_group(sp_group)) <= set(dist.get_all_ranks_from_group(group))
+    # dist.get_all_ranks_from_group never returns for the world.
+    ranks_of = torch.distributed.get_process_group_ranks
+    return set(ranks_of(sp_group)) <= set(ranks_of(group))
 
 
 def _group_of(node: Node) -> Any:
