@@ -192,6 +192,10 @@ def _combined(losses: list[torch.Tensor], weights: list[torch.Tensor], reduction
     """Each tile's part of the result."""
     stacked, weight = torch.stack(losses), torch.stack(weights)
     if reduction == "mean":
-        weight = weight / (weight.sum() * losses[0].numel()).clamp(min=torch.finfo(weight.dtype).tiny)
+        total = weight.sum()
+        if stacked.dtype == torch.bfloat16:
+            # torch's losses round the count that they divide by, in a tile and on the whole input alike.
+            weight, total = weight.bfloat16().float(), total.bfloat16().float()
+        weight = weight / (total * losses[0].numel()).clamp(min=torch.finfo(weight.dtype).tiny)
     weight = weight.view(-1, *[1] * losses[0].ndim)
     return torch.where(weight != 0, stacked * weight, 0).to(stacked.dtype)

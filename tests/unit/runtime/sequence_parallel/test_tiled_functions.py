@@ -12,6 +12,7 @@ from torch import nn
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.ulysses_sp import (SequenceTiledCompute, TiledFusedLogitsLoss, TiledMLP,
                                                             sequence_tiled_compute)
+from deepspeed.utils import safe_get_full_grad
 from unit.common import DistributedTest
 from unit.oracle import assert_same_update, device, engine_config, engine_step, plain_step, sgd_engine
 from unit.util import TensorsMade
@@ -102,6 +103,37 @@ class TestUnderZero(DistributedTest):
             engine.destroy()
 
         check()
+
+    @pytest.mark.world_size(1)
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_a_bf16_mean_over_a_count_that_bf16_rounds(self, stage):
+
+        def head_gradient(seed, tiled):
+            torch.manual_seed(seed)
+            x, y = torch.rand(1, 425, 64).to(device(), torch.bfloat16), torch.randint(100, (1, 425)).to(device())
+            engine = sgd_engine(NarrowNet(), engine_config(stage, bf16=dict(enabled=True)))
+            engine.backward(engine(x, y, tiled))
+            gradient = safe_get_full_grad(engine.module.head.weight)
+            engine.destroy()
+            return gradient
+
+        for seed in range(42, 50):
+            torch.testing.assert_close(head_gradient(seed, True), head_gradient(seed, False), atol=1e-5, rtol=0)
+
+
+class NarrowNet(nn.Module):
+
+    def __init__(self):
+        super().__init__()
+        layers = [(nn.Linear(64, 128, bias=False), nn.ReLU(), nn.Linear(128, 64, bias=False)) for _ in range(2)]
+        self.mlps, self.head = nn.Sequential(*layers[0], *layers[1]), nn.Linear(64, 100, bias=False)
+
+    def loss(self, x, y):
+        return nn.functional.cross_entropy(self.head(x).flatten(0, -2), y.flatten())
+
+    def forward(self, x, y, tiled):
+        x = self.mlps(x)
+        return TiledFusedLogitsLoss.apply(NarrowNet.loss, self, x, y, None, 2, None, "mean") if tiled else self.loss(x, y)
 
 
 @pytest.mark.parametrize("reduction", [None, "mean", "sum"])
