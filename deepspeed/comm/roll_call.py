@@ -15,7 +15,7 @@ import torch
 
 from deepspeed.utils import logger
 
-from . import comm
+from . import comm, waiting
 
 PATIENCE_VARIABLE = "DS_LONE_RANK_TIMEOUT"
 
@@ -47,8 +47,7 @@ class RollCall:
 
     @property
     def _store(self) -> Any:
-        # MPI has none.
-        return torch.distributed.distributed_c10d._get_process_group_store(self._group)
+        return waiting.store_of(self._group)
 
     def excuse(self, error: BaseException) -> None:
         """This rank will not come. Whoever waits for it raises."""
@@ -122,7 +121,7 @@ class RollCall:
                 if time.monotonic() > deadline:
                     return logger.warning(f"Rank {self._ranks[0]} has not called {self._what}, and only it writes.")
                 time.sleep(0.01)
-            store.wait([f"{self._prefix}/done"])
+            waiting.until(self._what, lambda: store.check([f"{self._prefix}/done"]), lambda: self._ranks[:1])
             if store.check([f"{self._prefix}/excuse"]):
                 raise RuntimeError(f"{self._what} failed on {store.get(f'{self._prefix}/excuse').decode()}")
 

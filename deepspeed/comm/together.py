@@ -7,14 +7,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from . import comm
+from . import comm, waiting
 from .roll_call import this_rank
 
 
 def agree(what: str, report: Any = None, *, error: BaseException | None = None, group: Any = None) -> list:
-    """A collective. Returns every rank's report, unless one has an error, which is then raised on all."""
+    """A collective. Returns every rank's report, unless one has an error, which is then raised on all.
+
+    Ranks that are early wait outside the collective.
+    """
     gathered: list = [None] * comm.get_world_size(group)
     failure = error and f"{what} failed on {this_rank()}: {type(error).__name__}: {error}"
+    waiting.for_all(what, group)
     comm.all_gather_object(gathered, (failure, report), group=group)
     if failure := next((failure for failure, _ in gathered if failure), None):
         error = error or RuntimeError(failure)

@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 from deepspeed import comm as dist
+from deepspeed.comm import waiting
 from deepspeed.comm.roll_call import RollCall
 from deepspeed.comm.together import FirstError, agree, together
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
@@ -32,6 +33,7 @@ def prepare(engine: Any) -> None:
     commit(engine)
 
 
+@waiting.working()
 def save(engine: Any, save_dir: str, tag: Any, save_latest: bool, write: Callable[[str], None]) -> None:
     """`write` is given the tag to write under."""
     wait_for_all_ranks(_WHAT)
@@ -64,15 +66,16 @@ def commit(engine: Any) -> None:
     if "_uncommitted" not in vars(engine):
         return
     stage, info = vars(engine).pop("_uncommitted")
-    with _abandoned_on_error(stage):
-        engine.checkpoint_engine.commit(info)
-        agree(_WHAT)
-        stage.mark_done()
-    with together(_WHAT):
-        stage.publish()
-        if info.save_latest and dist.get_rank() == 0:
-            with files.naming(os.path.join(info.save_dir, "latest"), "write"):
-                engine._write_latest_tag(info.save_dir, info.tag)
+    with waiting.working():
+        with _abandoned_on_error(stage):
+            engine.checkpoint_engine.commit(info)
+            agree(_WHAT)
+            stage.mark_done()
+        with together(_WHAT):
+            stage.publish()
+            if info.save_latest and dist.get_rank() == 0:
+                with files.naming(os.path.join(info.save_dir, "latest"), "write"):
+                    engine._write_latest_tag(info.save_dir, info.tag)
 
 
 def commit_alone(engine: Any) -> None:
@@ -93,7 +96,7 @@ def _abandoned_on_error(stage: Stage) -> Iterator[None]:
         if "ds_is_on_every_rank" in vars(error):
             with suppress(OSError):
                 stage.abandon()
-            dist.barrier()
+            waiting.for_all(_WHAT)
         raise
 
 

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 import deepspeed
 from deepspeed import comm as dist
+from deepspeed.comm import waiting
 from deepspeed.comm.roll_call import RollCall
 from deepspeed.comm.together import FirstError, agree, together
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
@@ -83,13 +84,13 @@ def save_weights_file(engine: Any, folder: str, name: str, exclude_frozen_parame
 def _saving(engine: Any, what: str, sharded: bool) -> Iterator[None]:
     """A model that is not sharded may also be saved by rank 0 alone."""
     if not sharded:
-        with RollCall(f"{what} at step {engine.global_steps}").led_by_first_rank():
+        with waiting.working(), RollCall(f"{what} at step {engine.global_steps}").led_by_first_rank():
             yield
         return
     checkpoints.wait_for_all_ranks(what)
     if engine._unfilled_guard is not None:
         engine._unfilled_guard.check()
-    with together(what), placeholders_are_meant():
+    with waiting.working(), together(what), placeholders_are_meant():
         yield
 
 
@@ -127,6 +128,9 @@ def _save_adapter(model: Any, stage: Path, folder: Path, sharded: bool, errors: 
                 folders.publish_adapter(stage, folder)
         elif sharded:
             adapters.keep_in_step(model)
+        if sharded:
+            # Leaving this context may be a collective.
+            waiting.for_rank_0(_WHAT)
     errors.raise_it()
 
 

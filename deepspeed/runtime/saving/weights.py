@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Brings a model's tensors to rank 0, a bounded piece at a time. All ranks make the same calls."""
+"""Brings a model's tensors to rank 0, a bounded piece at a time. All ranks make the same calls.
+
+Rank 0 writes between two pieces, so the others wait for it before they enter the next collective.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -14,11 +17,13 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from deepspeed.comm import waiting
 from deepspeed.comm.together import FirstError
 from deepspeed.runtime.zero import shards
 from deepspeed.runtime.zero.utils import is_zero_param
 
 BUFFER_BYTES = 16 << 20
+_WHAT = "Saving the weights"
 
 
 def is_sharded(tensor: Any) -> bool:
@@ -41,8 +46,10 @@ class Weight:
         if not is_sharded(param):
             yield from [(0, param.detach())] if is_writer else []
         elif not shards.is_in_memory(param):
+            waiting.for_rank_0(_WHAT)
             with deepspeed.zero.GatheredParameters(param):
                 yield from [(0, param.detach())] if is_writer else []
+                waiting.for_rank_0(_WHAT)
         elif param.ds_numel:
             yield from self._gathered_pieces(param.ds_tensor.detach(), is_writer)
 
@@ -58,14 +65,14 @@ class Weight:
         group, device = self.tensor.ds_process_group, get_accelerator().current_device_name()
         ranks = dist.get_world_size(group)
         step = min(len(shard), max(1, BUFFER_BYTES // ranks // shard.element_size()))
-        buffer = torch.empty((ranks, step if is_writer else 0), dtype=shard.dtype, device=device)
+        buffer = torch.empty(ranks * step, dtype=shard.dtype, device=device)
         for begin in range(0, len(shard), step):
             part = shard[begin:begin + step].to(device)
-            parts = [row[:len(part)] for row in buffer] if is_writer else []
-            dist.gather(part.view(torch.uint8), [row.view(torch.uint8) for row in parts] or None,
-                        dst=dist.get_global_rank(group, 0),
-                        group=group)
-            for rank, row in enumerate(parts):
+            parts = buffer[:ranks * len(part)]
+            waiting.for_rank_0(_WHAT)
+            # NCCL gathers to one rank over point-to-point links, whose buffers it would have to allocate now.
+            dist.all_gather_into_tensor(parts.view(torch.uint8), part.view(torch.uint8), group=group)
+            for rank, row in enumerate(parts.view(ranks, -1) if is_writer else ()):
                 start = rank * len(shard) + begin
                 yield start, row[:max(0, self.tensor.ds_numel - start)]
 
