@@ -3,16 +3,14 @@
 # DeepSpeed Team
 """How transformers chooses an attention function, and how it describes a mask."""
 
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from .names import MODELING, need
+from .names import MODELING, doing_without, find, gone, is_version_4
 
 _MASKING = "transformers.masking_utils"
 
@@ -43,12 +41,12 @@ def read_pattern(mask_function: Callable) -> Pattern:
     if name is None:
         return Pattern("unknown", qualified)
     variables = inspect.getclosurevars(mask_function).nonlocals
-    if name == "remap_positions_for_packed_sequence":
+    if name == "remap_positions_for_packed_sequence" and "mask_function" in variables:
         return read_pattern(variables["mask_function"])
-    if name in ("and_masks", "or_masks"):
+    if name in ("and_masks", "or_masks") and "mask_functions" in variables:
         parts = [read_pattern(part) for part in variables["mask_functions"]]
         return next((part for part in parts if part.kind == "unknown"), Pattern(name.removesuffix("_masks"), parts))
-    if name not in _PATTERNS:
+    if name not in _PATTERNS or _PATTERNS[name][1] not in (None, *variables):
         return Pattern("unknown", qualified)
     kind, variable = _PATTERNS[name]
     return Pattern(kind, variable and variables[variable])
@@ -64,17 +62,20 @@ def is_registered(name: str | None) -> bool:
 
 
 def registry() -> Any:
-    return need(MODELING, "ALL_ATTENTION_FUNCTIONS")
+    if (functions := find(MODELING, "ALL_ATTENTION_FUNCTIONS")) is None:
+        raise gone(f"{MODELING}.ALL_ATTENTION_FUNCTIONS")
+    return functions
 
 
 def intercept(name: str, make: Callable[[Callable[[], Callable]], Callable]) -> Callable[[], None]:
     """Put `make(core)` in the registry, where `core()` is the function that would be there. Returns the undo."""
     functions = registry()
-    own = functions._local_mapping.get(name)
-    functions[name] = ours = make(lambda: own or functions._global_mapping[name])
+    own, before = _override(functions, name), functions[name]
+    # The program may register another function later.
+    functions[name] = ours = make(lambda: own or getattr(functions, "_global_mapping", {}).get(name, before))
 
     def undo() -> None:
-        if functions._local_mapping.get(name) is ours:
+        if _override(functions, name) is ours:
             _restore(functions, name, own)
 
     return undo
@@ -85,9 +86,9 @@ def mask_kind(name: str) -> str | None:
     masks = _mask_registry()
     if masks is None:
         return next((kind for kind in ("flash", "flex", "sdpa") if kind in name), None)
-    if name not in masks._global_mapping:
+    if (make := getattr(masks, "_global_mapping", masks).get(name)) is None:
         return None
-    return _MASK_KINDS.get(getattr(masks._global_mapping[name], "__name__", ""), "additive")
+    return _MASK_KINDS.get(getattr(inspect.unwrap(make), "__name__", ""), "additive")
 
 
 def splits_at_gaps(backbone: Any, inputs: dict) -> bool:
@@ -122,7 +123,7 @@ def masks_made_by(name: str, make: Callable[[Any, Callable], Any]) -> Iterator[N
     if masks is None or name not in masks:
         yield
         return
-    own, original = masks._local_mapping.get(name), masks[name]
+    own, original = _override(masks, name), masks[name]
     masks[name] = _MaskMaker(make, original)
     try:
         yield
@@ -133,18 +134,25 @@ def masks_made_by(name: str, make: Callable[[Any, Callable], Any]) -> Iterator[N
 class _MaskMaker:
 
     def __init__(self, make: Callable, original: Callable) -> None:
-        self._make, self._original = make, original
+        self._make, self.__wrapped__ = make, original
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         mask = self._make(kwargs.get("config"), kwargs.get("mask_function"))
-        return self._original(*args, **kwargs) if mask is None else mask
+        return self.__wrapped__(*args, **kwargs) if mask is None else mask
 
 
 def _mask_registry() -> Any:
     """None before transformers 4.53, where each model builds its own mask."""
-    if _MASKING not in sys.modules and importlib.util.find_spec(_MASKING) is None:
-        return None
-    return need(_MASKING, "ALL_MASK_ATTENTION_FUNCTIONS")
+    masks = find(_MASKING, "ALL_MASK_ATTENTION_FUNCTIONS")
+    if masks is None and not is_version_4():
+        doing_without(f"{_MASKING}.ALL_MASK_ATTENTION_FUNCTIONS",
+                      "sequence parallelism works out each layer's mask from the arguments of its attention")
+    return masks
+
+
+def _override(functions: Any, name: str) -> Callable | None:
+    """What this registry has in place of the function that all share. A plain mapping has only its own."""
+    return getattr(functions, "_local_mapping", functions).get(name)
 
 
 def _restore(functions: Any, name: str, own: Callable | None) -> None:

@@ -7,25 +7,29 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Collection
-from typing import Any, NoReturn
+from typing import Any
 from unittest import mock
 
 import torch
 
 from deepspeed.runtime.zero.utils import is_zero_param
 
-from .loading import is_sharded_load, refuse_mismatches, size_mismatch, told_of_zero3
-from .names import MODELING
+from . import quantizers
+from .loading import is_sharded_load, is_zero3, refuse_mismatches, size_mismatch, told_of_zero3
+from .names import MODELING, Hooks, warn_once
 from .ties import tied_weights
 
-HOOKS = {
-    (MODELING, "PreTrainedModel._load_pretrained_model"): "model state_dict checkpoint_files",
-    (MODELING, "PreTrainedModel._initialize_missing_keys"): "self",
-    (MODELING, "PreTrainedModel._initialize_weights"): "self module",
-    (MODELING, "PreTrainedModel._load_from_tf"): "model",
-    (MODELING, "PreTrainedModel._load_from_flax"): "model",
-    (MODELING, "_load_state_dict_into_zero3_model"): "model_to_load state_dict",
-}
+
+def hooks() -> Hooks:
+    return {
+        (MODELING, "PreTrainedModel._load_pretrained_model"): "model state_dict checkpoint_files",
+        (MODELING, "PreTrainedModel._initialize_missing_keys"): "self",
+        (MODELING, "PreTrainedModel._initialize_weights"): "self module",
+        (MODELING, "PreTrainedModel._load_from_tf"): "model",
+        (MODELING, "PreTrainedModel._load_from_flax"): "model",
+        (MODELING, "_load_state_dict_into_zero3_model"): "model_to_load state_dict",
+        (MODELING, "_load_state_dict_into_meta_model"): "model",
+    }
 
 
 def replacements(base: Any, weights: Any, when_done: Callable[[], None]) -> dict[str, Any]:
@@ -39,30 +43,53 @@ def replacements(base: Any, weights: Any, when_done: Callable[[], None]) -> dict
             method = functools.partial(theirs, cls)
             arguments = inspect.signature(method).bind(*args, **kwargs).arguments
             try:
-                if is_sharded_load(arguments["model"], arguments.get("hf_quantizer") is not None):
-                    return ours(method, arguments)
+                if (quantizer := arguments.get("hf_quantizer")) is None:
+                    if is_sharded_load(arguments["model"]):
+                        return ours(weights, method, arguments)
+                elif is_zero3() and quantizers.loads_into_shards(quantizer, arguments["state_dict"], kept_too=False):
+                    return _load_dequantized(weights, method, arguments)
                 return method(*args, **kwargs)
             finally:
                 when_done()
 
         return classmethod(choose)
 
-    methods: dict[str, Callable] = dict(_load_pretrained_model=functools.partial(_load, weights),
-                                        _load_from_tf=_refuse_other_frameworks,
-                                        _load_from_flax=_refuse_other_frameworks)
+    methods = dict(_load_pretrained_model=_load, _load_from_tf=_load_whole, _load_from_flax=_load_whole)
     return {name: replace(name, ours) for name, ours in methods.items()}
 
 
-def _refuse_other_frameworks(*_: Any) -> NoReturn:
-    raise ValueError("A TensorFlow or Flax checkpoint cannot be loaded into ZeRO-3 shards. Load it once without "
-                     "DeepSpeed, and call save_pretrained.")
+def _load_whole(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
+    """The converters of other frameworks know nothing of shards, and go through a whole state dict."""
+    warn_once("Each rank holds the whole model while it loads a TensorFlow or Flax checkpoint. To avoid that, load it "
+              "once without DeepSpeed and call save_pretrained.")
+    model = arguments["model"]
+    with weights.touching():
+        _initialize(model, model.state_dict().keys())
+    weights.complete_in(model, "tie_weights", model)
+    with weights.gathered(model):
+        return load(**arguments)
+
+
+def _load_dequantized(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
+    """The model is on the meta device, and transformers assigns its parameters one at a time."""
+    assign_from_file = sys.modules[MODELING]._load_state_dict_into_meta_model
+
+    def assign_shards(*args: Any, **kwargs: Any) -> Any:
+        with weights.taking_what_is_assigned():
+            return assign_from_file(*args, **kwargs)
+
+    assigning = mock.patch.object(sys.modules[MODELING], "_load_state_dict_into_meta_model", assign_shards)
+    with weights.failing_together(), told_of_zero3(False), assigning:
+        report = load(**arguments)
+    weights.complete_in(arguments["model"], "tie_weights", arguments["model"])
+    return report
 
 
 def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
     model = arguments["model"]
-    if getattr(model.config, "torchscript", False) and tied_weights(model):
-        raise ValueError("With torchscript=True transformers copies tied weights, and cannot copy a ZeRO-3 shard. "
-                         "Pass torchscript=False to from_pretrained.")
+    if getattr(model.config, "torchscript", False):
+        # It then copies tied weights.
+        weights.complete_in(model, "tie_weights", model)
     load_file = functools.partial(sys.modules[MODELING].load_state_dict,
                                   weights_only=arguments.get("weights_only", True))
     with weights.reading(arguments["checkpoint_files"], arguments["state_dict"], load_file) as tensors:

@@ -15,61 +15,98 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from deepspeed.runtime.zero.utils import is_zero_param
 
-from . import patterns
-from .loading import is_sharded_load, refuse_mismatches, size_mismatch, told_of_zero3
-from .names import MODELING
+from . import patterns, quantizers
+from .loading import is_sharded_load, is_zero3, refuse_mismatches, size_mismatch, told_of_zero3
+from .names import MODELING, Hooks, model_base_class
 
 _CORE = "transformers.core_model_loading"
-HOOKS = {
-    (MODELING, "PreTrainedModel._load_pretrained_model"): "model state_dict checkpoint_files load_config",
-    (MODELING, "PreTrainedModel._finalize_model_loading"): "model load_config loading_info",
-    (MODELING, "PreTrainedModel._initialize_missing_keys"): "self",
-    (_CORE, "convert_and_load_state_dict_in_model"): "model state_dict load_config disk_offload_index",
-    (_CORE, "set_param_for_module"): "model target_name param_value loading_info",
-    (_CORE, "WeightConverter.materialize_tensors"): "self",
-}
+
+
+def hooks() -> Hooks:
+    return {
+        (MODELING, "PreTrainedModel._load_pretrained_model"):
+        "model state_dict checkpoint_files load_config",
+        (MODELING, f"PreTrainedModel.{_finalizer()}"):
+        "model load_config",
+        (MODELING, "PreTrainedModel._initialize_missing_keys"):
+        "self",
+        (MODELING, "PreTrainedModel.initialize_weights"):
+        "",
+        (MODELING, "load_state_dict"):
+        "checkpoint_file",
+        (_CORE, "set_param_for_module"):
+        "model target_name param_value " + ("mismatch_keys missing_keys" if _is_5_0() else "loading_info"),
+        (_CORE, "WeightConverter.materialize_tensors"):
+        "self",
+    }
+
+
+def _is_5_0() -> bool:
+    """It passes the parts of its report one by one."""
+    return hasattr(model_base_class(), "_finalize_load_state_dict")
+
+
+def _finalizer() -> str:
+    return "_finalize_load_state_dict" if _is_5_0() else "_finalize_model_loading"
 
 
 def replacements(base: Any, weights: Any, when_done: Callable[[], None]) -> dict[str, Any]:
     """For methods of `base`, which is PreTrainedModel."""
-    load, finalize = base._load_pretrained_model, base._finalize_model_loading
+    load, finalize = base._load_pretrained_model, getattr(base, _finalizer())
 
     @functools.wraps(load)
     def load_shards(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, *args: Any,
                     **kwargs: Any) -> Any:
-        if not is_sharded_load(model, load_config.is_quantized):
-            return load(model, state_dict, checkpoint_files, load_config, *args, **kwargs)
+
+        def load_from(tensors: Any, files: Any = None) -> Any:
+            return load(model, tensors, files, load_config, *args, **kwargs)
+
         try:
-            return _load(weights, model, state_dict, checkpoint_files, load_config)
+            if (quantizer := load_config.hf_quantizer) is None:
+                is_ours = is_sharded_load(model)
+            else:
+                is_ours = is_zero3() and quantizers.loads_into_shards(quantizer, state_dict, kept_too=weights.in_block)
+            if is_ours:
+                return _load(weights, load_from, model, state_dict, checkpoint_files, load_config)
+            return load_from(state_dict, checkpoint_files)
         except BaseException:
             when_done()
             raise
 
     @functools.wraps(finalize)
-    def finalize_shards(model: Any, load_config: Any, loading_info: Any) -> Any:
+    def finalize_shards(model: Any, load_config: Any, *args: Any, **kwargs: Any) -> Any:
         try:
-            is_ours = is_sharded_load(model, load_config.is_quantized)
-            with _finalizing(weights, model, loading_info) if is_ours else ExitStack():
-                return finalize(model, load_config, loading_info)
+            if not is_sharded_load(model):
+                return finalize(model, load_config, *args, **kwargs)
+            with _finalizing(weights, model, report=(*args, *kwargs.values())[0]):
+                result = finalize(model, load_config, *args, **kwargs)
+            if load_config.hf_quantizer is not None:
+                weights.complete_in(load_config.hf_quantizer, "postprocess_model", model)
+            return result
         finally:
             when_done()
 
-    return dict(_load_pretrained_model=staticmethod(load_shards),
-                _finalize_model_loading=staticmethod(finalize_shards))
+    return {"_load_pretrained_model": staticmethod(load_shards), _finalizer(): staticmethod(finalize_shards)}
 
 
 @dataclass
 class _Unread:
     """What transformers does to a checkpoint's tensor before it converts or places it, done to none."""
     tensor: Any
-    dtype: torch.dtype | None = None
+    dtype: torch.dtype
 
     def __getitem__(self, _everything: Any) -> "_Unread":
         return self
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.tensor.outline.shape
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> "_Unread":
         return replace(self, dtype=dtype or self.dtype)
@@ -78,7 +115,8 @@ class _Unread:
         return self.tensor.whole().to(dtype=self.dtype)
 
 
-def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: Any) -> Any:
+def _load(weights: Any, load_from: Callable[[dict], Any], model: Any, state_dict: Any, files: Any,
+          load_config: Any) -> Any:
     core = sys.modules[_CORE]
     set_param, collect = core.set_param_for_module, core.WeightConverter.materialize_tensors
     load_file = functools.partial(sys.modules[MODELING].load_state_dict, weights_only=load_config.weights_only)
@@ -88,41 +126,55 @@ def _load(weights: Any, model: Any, state_dict: Any, files: Any, load_config: An
     def read_for_conversion(converter: Any) -> dict:
         groups = collect(converter)
         converted_from[0] = next(iter(groups.values()))[0].tensor
-        return {pattern: [unread.read() for unread in group] for pattern, group in groups.items()}
+        # A read may be a collective, and 5.0's order differs between processes.
+        read = {pattern: [unread.read() for unread in groups[pattern]] for pattern in sorted(groups)}
+        return {pattern: read[pattern] for pattern in groups}
 
-    def place(model: Any, name: str, value: Any, loading_info: Any, *args: Any) -> None:
+    def place(model: Any, name: str, value: Any, *args: Any, **kwargs: Any) -> None:
         owner, _, key = name.rpartition(".")
-        target = getattr(model.get_submodule(owner), key, None)
+        module = model.get_submodule(owner)
+        target: Any = getattr(module, key, None)
         is_unread = isinstance(value, _Unread)
         origin: Any = value.tensor if is_unread else converted_from[0]
-        shape = origin.outline.shape if is_unread else value.shape
-        if torch.is_tensor(target) and shape != target.shape:
-            loading_info.mismatched_keys.add((name, shape, target.shape))
-            mismatches.append(size_mismatch(name, origin, shape, target.shape))
+        report = (*args, *kwargs.values())
+        mismatched, missing = report[:2] if _is_5_0() else (report[0].mismatched_keys, report[0].missing_keys)
+        if load_config.hf_quantizer is not None and isinstance(target, torch.nn.Parameter) and target.is_meta:
+            # Such a model is built on the meta device, and the checkpoint has a say in its shapes and dtypes.
+            set_param(model, name, torch.empty(value.shape, dtype=value.dtype, device="meta"), *args, **kwargs)
+            if (placed := getattr(module, key)) is not target:
+                return weights.take(placed, origin if is_unread else value)
+        if torch.is_tensor(target) and value.shape != target.shape:
+            mismatched.add((name, value.shape, target.shape))
+            mismatches.append(size_mismatch(name, origin, value.shape, target.shape))
         elif is_zero_param(target):
             weights.write(target, origin if is_unread else value)
-            target._is_hf_initialized = True  # type: ignore[union-attr]
+            target._is_hf_initialized = True
+        elif key == "_extra_state":
+            # set_param knows of it only since 5.4.
+            module.set_extra_state((value.read() if is_unread else value).to(weights.device))
         else:
             value = (value.read() if is_unread else value).to(weights.device)
-            return set_param(model, name, value, loading_info, *args)
-        loading_info.missing_keys.discard(name)
+            return set_param(model, name, value, *args, **kwargs)
+        missing.discard(name)
 
-    with (weights.reading(files, state_dict, load_file) as
-          tensors, patterns.compiled_on_use(), mock.patch.object(core, "set_param_for_module", place),
-          mock.patch.object(core.WeightConverter, "materialize_tensors", read_for_conversion)):
-        unread = {key: _Unread(tensor) for key, tensor in tensors.items()}
-        loading_info, offload_index = core.convert_and_load_state_dict_in_model(model, unread, load_config)
-        if loading_info.conversion_errors:
-            name, error = next(iter(loading_info.conversion_errors.items()))
+    with ExitStack() as stack:
+        tensors = stack.enter_context(weights.reading(files, state_dict, load_file))
+        for context in (patterns.compiled_on_use(), told_of_zero3(False),
+                        mock.patch.object(core, "set_param_for_module", place),
+                        mock.patch.object(core.WeightConverter, "materialize_tensors", read_for_conversion)):
+            stack.enter_context(context)
+        result = load_from({key: _Unread(tensor, tensor.outline.dtype) for key, tensor in tensors.items()})
+        if errors := (result[0] if isinstance(result, tuple) else result).conversion_errors:
+            name, error = next(iter(errors.items()))
             folder = load_config.pretrained_model_name_or_path
             raise ValueError(f"{name} cannot be built from the tensors in {folder}. {error}")
         if not load_config.ignore_mismatched_sizes:
             refuse_mismatches(mismatches)
-    return loading_info, offload_index
+    return result
 
 
 @contextmanager
-def _finalizing(weights: Any, model: Any, loading_info: Any) -> Iterator[None]:
+def _finalizing(weights: Any, model: Any, report: Any) -> Iterator[None]:
 
     def initialize_missing(*_: Any) -> None:
         # Its ZeRO-3 branches gather all missing parameters at once, and some models' compute on rank 0 alone.
@@ -131,20 +183,7 @@ def _finalizing(weights: Any, model: Any, loading_info: Any) -> Iterator[None]:
 
     vars(model)["_initialize_missing_keys"] = initialize_missing
     try:
-        with weights.completing(model, loading_info.missing_and_mismatched()), _ComparingShards(weights):
+        with weights.completing(model, report.missing_keys | {name for name, *_ in report.mismatched_keys}):
             yield
     finally:
         del vars(model)["_initialize_missing_keys"]
-
-
-class _ComparingShards(TorchFunctionMode):
-    """transformers ties two stored weights only if they are equal, and that can be told without gathering them."""
-
-    def __init__(self, weights: Any) -> None:
-        super().__init__()
-        self._weights = weights
-
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if function is torch.equal and len(args) == 2 and all(map(is_zero_param, args)):
-            return self._weights.are_equal(*args)
-        return function(*args, **(kwargs or {}))

@@ -12,9 +12,15 @@ from unittest import mock
 
 from deepspeed.runtime.zero.utils import is_zero_param
 
-from .names import MODELING, is_version_4, need
+from .names import MODELING, Hooks, find, first_missing, is_version_4
 
 _INTEGRATION = "transformers.integrations.deepspeed"
+# What told_of_zero3 needs, and what zero3_route does.
+SWITCH_HOOKS: Hooks = {
+    (_INTEGRATION, "is_deepspeed_zero3_enabled"): "",
+    (_INTEGRATION, "_hf_deepspeed_config_weak_ref"): "",
+}
+ROUTE_HOOKS: Hooks = {**SWITCH_HOOKS, (MODELING, "_is_ds_init_called"): ""}
 
 
 def is_model_base_class(cls: type) -> bool:
@@ -27,8 +33,10 @@ def is_called_by_from_pretrained() -> bool:
     frame: FrameType | None = sys._getframe()
     while frame and frame.f_globals.get("__name__", "").startswith("deepspeed."):
         frame = frame.f_back
-    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (MODELING,
-                                                                                             "get_init_context")
+    if frame is None or frame.f_globals.get("__name__") != MODELING:
+        return False
+    callers = [caller.f_code.co_name for caller in (frame, frame.f_back) if caller]
+    return "get_init_context" in callers or "from_pretrained" in callers
 
 
 def wrap_from_pretrained(base_class: type, wrap: Callable[[Callable], Callable]) -> Any:
@@ -38,11 +46,17 @@ def wrap_from_pretrained(base_class: type, wrap: Callable[[Callable], Callable])
 
 
 def is_zero3() -> bool:
-    return need(_INTEGRATION, "is_deepspeed_zero3_enabled")()
+    is_enabled = find(_INTEGRATION, "is_deepspeed_zero3_enabled")
+    return is_enabled is not None and is_enabled()
 
 
-def is_sharded_load(model: Any, is_quantized: bool) -> bool:
-    return is_zero3() and not is_quantized and any(map(is_zero_param, model.parameters()))
+def live_config() -> dict:
+    """That of the HfDeepSpeedConfig."""
+    return sys.modules[_INTEGRATION].deepspeed_config()
+
+
+def is_sharded_load(model: Any) -> bool:
+    return is_zero3() and any(map(is_zero_param, model.parameters()))
 
 
 def size_mismatch(name: str, stored: Any, shape: Sequence[int], wanted: Sequence[int]) -> str:
@@ -56,10 +70,9 @@ def refuse_mismatches(mismatches: list[str]) -> None:
 
 
 def told_of_zero3(enabled: bool = True) -> Any:
-    """A context in which transformers acts as if an HfDeepSpeedConfig were alive, or as if none were."""
-    if is_zero3() == enabled:
+    """A context in which transformers acts as if an HfDeepSpeedConfig were alive, or as if none were, if it can."""
+    if is_zero3() == enabled or first_missing(SWITCH_HOOKS):
         return nullcontext()
-    need(_INTEGRATION, "_hf_deepspeed_config_weak_ref")
     config = SimpleNamespace(config={"zero_optimization": {"stage": 3}}, is_zero3=lambda: True) if enabled else None
     return mock.patch.object(sys.modules[_INTEGRATION], "_hf_deepspeed_config_weak_ref", lambda: config)
 
@@ -67,7 +80,6 @@ def told_of_zero3(enabled: bool = True) -> Any:
 @contextmanager
 def zero3_route(construct_in: Callable[[], Any]) -> Iterator[None]:
     """`construct_in` makes the context in which the model's constructor runs, in place of a new zero.Init."""
-    need(MODELING, "_is_ds_init_called")
     # It is set inside from_config, whose constructor may load a part.
     in_a_block = mock.patch.object(sys.modules[MODELING], "_is_ds_init_called", False)
     with told_of_zero3(), in_a_block, mock.patch("deepspeed.zero.Init", lambda **_: construct_in()):
@@ -76,14 +88,13 @@ def zero3_route(construct_in: Callable[[], Any]) -> Iterator[None]:
 
 def bad_files_left_to_the_loader() -> Any:
     """transformers 4 reads a file's metadata before it builds the model, and fails there without naming the file."""
-    if not is_version_4():
+    if not is_version_4() or (open_file := find(MODELING, "safe_open")) is None:
         return nullcontext()
-    open_file = need(MODELING, "safe_open")
 
     def open_or_put_off(*args: Any, **kwargs: Any) -> Any:
         try:
             return open_file(*args, **kwargs)
-        except need("safetensors", "SafetensorError") as error:
+        except sys.modules["safetensors"].SafetensorError as error:
             return nullcontext(_BadFile(error))
 
     return mock.patch.object(sys.modules[MODELING], "safe_open", open_or_put_off)
@@ -99,16 +110,3 @@ class _BadFile:
 
     def __getattr__(self, _name: str) -> Any:
         raise self._error
-
-
-def sharing_errors(share: Callable[[list[str]], list[str]]) -> Any:
-    """A context for transformers' own ZeRO-3 loader. `share` maps this rank's errors to those that it should raise."""
-    load_into_model = need(MODELING, "_load_state_dict_into_zero3_model")
-
-    def load_and_share_errors(*args: Any, **kwargs: Any) -> Any:
-        result = load_into_model(*args, **kwargs)
-        errors = result[0] if isinstance(result, tuple) else result
-        errors[:] = share(errors)
-        return result
-
-    return mock.patch.object(sys.modules[MODELING], "_load_state_dict_into_zero3_model", load_and_share_errors)

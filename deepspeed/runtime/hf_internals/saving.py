@@ -15,11 +15,16 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import adapters
-from .names import MODELING, is_pretrained_model, need
+from . import adapters, quantizers
+from .names import MODELING, doing_without, first_missing, is_pretrained_model, is_version_4
 from .ties import tied_weights
 
 _CORE = "transformers.core_model_loading"
+_HOOKS = {
+    (_CORE, "revert_weight_conversion"): "model state_dict",
+    (_CORE, "WeightConverter.convert"): "self",
+    (_CORE, "WeightConverter.add_tensor"): "self target_key source_key",
+}
 
 
 def is_exportable(model: Any) -> bool:
@@ -32,7 +37,7 @@ def is_exportable(model: Any) -> bool:
 
 
 def _base_method() -> Callable:
-    return need(MODELING, "PreTrainedModel").save_pretrained
+    return sys.modules[MODELING].PreTrainedModel.save_pretrained
 
 
 def is_tied(model: Any, name: str) -> bool:
@@ -60,7 +65,8 @@ def save_configs(model: Any, folder: Path, untied: bool) -> None:
         takes = inspect.signature(save).parameters.values()
         if not any(option.name == "state_dict" or option.kind is option.VAR_KEYWORD for option in takes):
             save = _base_method()
-        save(model, folder, state_dict={})
+        with quantizers.conversions_forgotten(model):
+            save(model, folder, state_dict={})
     for path in folder.glob("model*.safetensors*"):
         path.unlink()
 
@@ -77,27 +83,37 @@ class Conversions:
         self._model, self._outlines = model, outlines
         self.renamed = {name: name for name in names}
         self.groups: list[list[str]] = []
-        core: Any = sys.modules.get(_CORE)
-        if not (wanted and is_pretrained_model(model) and hasattr(core, "revert_weight_conversion")):
+        if not (wanted and is_pretrained_model(model)) or is_version_4():
             return
+        if missing := first_missing(_HOOKS):
+            doing_without(missing, "the weights are saved as the model has them, as with save_original_format=False")
+            return
+        converter = sys.modules[_CORE].WeightConverter
+        add_tensor, groups = converter.add_tensor, {}
+        # 5.0 returns its errors too.
+        nothing = ({}, None) if "conversion_errors" in inspect.signature(converter.convert).parameters else {}
 
-        def note_group(converter: Any, *_: Any, **__: Any) -> dict:
-            self.groups.append(sorted(set().union(*converter.layer_targets.values())))
-            return {}
+        def note(self: Any, target_key: str, source_key: str, *args: Any, **kwargs: Any) -> None:
+            groups.setdefault(target_key, []).append(source_key)
+            add_tensor(self, target_key, source_key, *args, **kwargs)
 
-        with mock.patch.object(core.WeightConverter, "convert", note_group):
-            stored = core.revert_weight_conversion(model, {name: outlines[name] for name in names})
+        with mock.patch.multiple(converter, add_tensor=note, convert=lambda *_, **__: nothing):
+            stored = self._revert({name: outlines[name] for name in names})
+        self.groups = [sorted(group) for group in groups.values()]
         name_of = {id(outlines[name]): name for name in names}
         self.renamed = {name_of[id(outline)]: key for key, outline in stored.items()}
 
     def convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        revert = sys.modules[_CORE].revert_weight_conversion
         with self._true_shapes():
             try:
                 with _WithoutCopies():
-                    return revert(self._model, dict(tensors))
+                    return self._revert(tensors)
             except RuntimeError:
-                return revert(self._model, dict(tensors))
+                return self._revert(tensors)
+
+    def _revert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        with quantizers.conversions_forgotten(self._model):
+            return sys.modules[_CORE].revert_weight_conversion(self._model, dict(tensors))
 
     @contextmanager
     def _true_shapes(self) -> Iterator[None]:

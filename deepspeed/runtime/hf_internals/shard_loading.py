@@ -8,20 +8,31 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from . import loader_v4, loader_v5, names
+from . import loader_v4, loader_v5, loading, names, own_loader
 
 _pending = ExitStack()
+_awaited: list[Any] = []
+
+
+def _loader() -> Any:
+    return loader_v4 if names.is_version_4() else loader_v5
+
+
+def missing_hook() -> str | None:
+    return names.first_missing({**_loader().hooks(), **loading.SWITCH_HOOKS})
 
 
 @contextmanager
 def installed(weights: Any, when_done: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """`weights` is a PretrainedWeights."""
+    """`weights` is a PretrainedWeights. Without a hook transformers' loader stays."""
     _pending.close()
-    loader: Any = loader_v4 if names.is_version_4() else loader_v5
-    for (module, path), arguments in loader.HOOKS.items():
-        names.need(module, path, arguments)
-    base = names.model_base_class()
-    with mock.patch.multiple(base, **loader.replacements(base, weights, when_done)):
+    if missing := missing_hook():
+        names.doing_without(missing, "from_pretrained reads the whole checkpoint, and rank 0 sends the weights")
+        loader = own_loader.sharing_errors(when_done)
+    else:
+        base = names.model_base_class()
+        loader = mock.patch.multiple(base, **_loader().replacements(base, weights, when_done))
+    with loader:
         yield
 
 
@@ -40,3 +51,19 @@ def until_loaded(weights: Any) -> Iterator[None]:
     except BaseException:
         _pending.close()
         raise
+
+
+def constructing_for_own_loader(weights: Any) -> Any:
+    """A context for the model's constructor, where a hook is missing."""
+    return own_loader.tying_by_values(weights, _pending.close)
+
+
+def await_quantized(weights: Any) -> None:
+    """Like until_loaded, for a model that is being built with no zero.Init. It may be called many times for one."""
+    if _awaited:
+        return
+    if missing := missing_hook():
+        return names.doing_without(missing, "each rank loads the whole of a quantized model")
+    _pending.enter_context(installed(weights, _pending.close))
+    _awaited.append(weights)
+    _pending.callback(_awaited.clear)

@@ -7,12 +7,14 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
+import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.config_input import precision_is_auto, read_config
-from deepspeed.runtime.hf_internals import loading, names, patterns, shard_loading
+from deepspeed.runtime.hf_internals import loading, names, own_loader, patterns, quantizers, shard_loading
 from deepspeed.runtime.zero import working_set
 from deepspeed.runtime.zero.deferred import Deferrer
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
@@ -37,6 +39,7 @@ class PretrainedLoader:
         self._init, self._block = init, block
         self._dtype_is_open = dtype_is_open
         self._made_by_from_pretrained = loading.is_called_by_from_pretrained()
+        self._weights = PretrainedWeights(lambda: init, in_block=not self._made_by_from_pretrained)
         self._undo = ExitStack()
         self._loading = False
         # Set while what is being built is about to be overwritten.
@@ -57,14 +60,18 @@ class PretrainedLoader:
         self._undo.close()
 
     def enter_block(self, scope: ExitStack) -> None:
-        if self._made_by_from_pretrained and self._reads_shards():
+        if self._made_by_from_pretrained and not self._init.quantized_initialization:
             # The weights are loaded after this block, and nothing of ours runs in between.
-            scope.enter_context(shard_loading.until_loaded(PretrainedWeights(self._init)))
-            scope.enter_context(self._expecting_checkpoint())
+            scope.enter_context(shard_loading.until_loaded(self._weights))
+            scope.enter_context(self._before_weights())
 
-    def _reads_shards(self) -> bool:
-        """ZeRO-Inference quantizes each whole weight as torch loads it."""
-        return not self._init.quantized_initialization
+    def _before_weights(self) -> Any:
+        """A context for the model's constructor. ZeRO-Inference quantizes each whole weight as torch loads it."""
+        if self._init.quantized_initialization:
+            return ExitStack()
+        if shard_loading.missing_hook():
+            return shard_loading.constructing_for_own_loader(self._weights)
+        return self._expecting_checkpoint()
 
     def _wrap(self, from_pretrained: Callable) -> Callable:
 
@@ -73,34 +80,53 @@ class PretrainedLoader:
             # A model's constructor may load a part of itself.
             if self._loading:
                 return from_pretrained(*args, **kwargs)
-            with self._loading_into_shards():
-                result = from_pretrained(*args, **kwargs)
-            model = result[0] if isinstance(result, tuple) else result
+            obstacle = self._obstacle()
+            self._block.meta_modules.shard()
+            # Only the constructor runs under zero.Init's patches. They would round what the loader computes.
+            with mock.patch.object(self, "_loading", True), self._block.switched(on=False):
+                with self._loading_whole(obstacle) if obstacle else self._loading_into_shards():
+                    result = from_pretrained(*args, **kwargs)
+                model = result[0] if isinstance(result, tuple) else result
+                if obstacle and not getattr(model, "is_quantized", False):
+                    self._weights.shard_the_rest(model, None if self._dtype_is_open else self._init.dtype)
             for param in filter(is_zero_param, model.parameters()):
-                param.ds_dtype_is_open = self._dtype_is_open
+                vars(param).setdefault("ds_dtype_is_open", self._dtype_is_open)
             return result
 
         return load
 
+    def _obstacle(self) -> str | None:
+        """The name for lack of which the model cannot be built in shards."""
+        missing = names.first_missing(loading.ROUTE_HOOKS)
+        # transformers' own loader fills only rank 0's group.
+        in_groups = self._init.dp_world_size != dist.get_world_size()
+        if self._init.quantized_initialization:
+            if in_groups:
+                raise ValueError("from_pretrained cannot load into this zero.Init, whose data_parallel_group is not "
+                                 "the whole world: transformers' own loader is in use, which fills only rank 0's "
+                                 "group. Load the model first and pass it as zero.Init(module=model).")
+            if missing:
+                raise names.gone(missing)
+            return None
+        return missing or (shard_loading.missing_hook() if in_groups else None)
+
+    @contextmanager
+    def _loading_whole(self, obstacle: str) -> Iterator[None]:
+        with loading.told_of_zero3(False):
+            if loading.is_zero3() and self._init.dp_world_size != dist.get_world_size():
+                raise ValueError("With an HfDeepSpeedConfig, this transformers fills only rank 0's "
+                                 "data_parallel_group. Make the HfDeepSpeedConfig after the zero.Init block.")
+            names.doing_without(obstacle, "each rank loads the whole model in zero.Init, and then keeps its shard")
+            with self._weights.failing_together():
+                yield
+
     @contextmanager
     def _loading_into_shards(self) -> Iterator[None]:
-        if self._reads_shards():
-            loader = shard_loading.installed(PretrainedWeights(self._init))
-        elif self._init.dp_world_size == dist.get_world_size():
-            loader = loading.sharing_errors(_errors_of_rank_0)
-        else:
-            raise ValueError("from_pretrained cannot load into this zero.Init, whose data_parallel_group is not the "
-                             "whole world: transformers' own loader is in use, which fills only rank 0's group. Load "
-                             "the model first and pass it as zero.Init(module=model).")
-        self._block.meta_modules.shard()
-        # Only the constructor runs under zero.Init's patches. They would round what the loader computes.
-        self._loading = True
-        try:
-            with self._block.switched(on=False), loading.zero3_route(construct_in=self._constructing), loader:
-                with loading.bad_files_left_to_the_loader():
-                    yield
-        finally:
-            self._loading = False
+        quantizes = self._init.quantized_initialization
+        loader = own_loader.sharing_errors() if quantizes else shard_loading.installed(self._weights)
+        with loading.zero3_route(construct_in=self._constructing), loader:
+            with loading.bad_files_left_to_the_loader():
+                yield
 
     @contextmanager
     def _constructing(self) -> Iterator[None]:
@@ -115,7 +141,7 @@ class PretrainedLoader:
         torch.set_default_dtype(init.dtype)
         try:
             with self._block.switched(on=True):
-                with self._expecting_checkpoint() if self._reads_shards() else ExitStack():
+                with self._before_weights():
                     yield
                 self._block.meta_modules.shard()
         finally:
@@ -136,8 +162,11 @@ class PretrainedLoader:
             remove_mode(deferrer)
 
 
-def _errors_of_rank_0(errors: list[str]) -> list[str]:
-    """Only rank 0 compares the checkpoint with the model, and the others must not go on without it."""
-    shared = [errors]
-    dist.broadcast_object_list(shared, src=0)
-    return shared[0]
+def _await_quantized_weights() -> None:
+    if deepspeed.zero.partition_parameters.top_level_context is None:
+        # The config is read now, since the loader hides it from transformers.
+        make_init = functools.partial(deepspeed.zero.Init, config_dict_or_path=loading.live_config())
+        shard_loading.await_quantized(PretrainedWeights(make_init, in_block=False))
+
+
+quantizers.on_construction(_await_quantized_weights)

@@ -4,6 +4,7 @@
 """Puts the weights of a from_pretrained call into shards. transformers decides which goes where."""
 
 import ctypes
+import functools
 import gc
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -12,9 +13,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
+import deepspeed
 from deepspeed import comm as dist
-from deepspeed.runtime.zero import deferred, meta_parameters, shards, working_set
+from deepspeed.comm.together import together
+from deepspeed.runtime.zero import deferred, meta_parameters, sharded_module, shards, working_set
+from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
 from deepspeed.runtime.zero.stored_tensors import StoredTensor
 from deepspeed.runtime.zero.utils import is_zero_param
@@ -39,16 +44,31 @@ def release_free_memory() -> None:
 
 
 class PretrainedWeights:
-    """The half of hf_internals.shard_loading that knows of ZeRO."""
+    """The half of hf_internals.shard_loading that knows of ZeRO.
 
-    def __init__(self, init: Any) -> None:
-        self._init = init
-        self._group = init.ds_process_group
-        self.device = init.local_device
+    Args:
+        find_init: gives the zero.Init. It is called only if something is to be sharded.
+        in_block: the script has called from_pretrained inside a zero.Init of its own.
+    """
+
+    def __init__(self, find_init: Callable[[], Any], in_block: bool) -> None:
+        self._find_init, self.in_block = find_init, in_block
+
+    @functools.cached_property
+    def _init(self) -> Any:
+        return self._find_init()
+
+    @property
+    def _group(self) -> Any:
+        return self._init.ds_process_group
+
+    @property
+    def device(self) -> torch.device:
+        return self._init.local_device
 
     @property
     def is_constructing(self) -> bool:
-        return self._init.block.loader.deferrer is not None
+        return self._init.patched
 
     @contextmanager
     def reading(self, files: list[str] | None, state_dict: dict | None,
@@ -67,6 +87,64 @@ class PretrainedWeights:
         if not isinstance(tensor, StoredTensor):
             release_free_memory()
 
+    def take(self, param: Any, tensor: Any) -> None:
+        """Make a ZeRO-3 parameter of one that no zero.Init built, with this rank's part of `tensor`."""
+        # Shards on NVMe cannot be cast later.
+        is_final = self._init.remote_device == OffloadDeviceEnum.nvme and param.is_floating_point()
+        with working_set.paused():
+            one = torch.empty((), dtype=self._init.dtype if is_final else param.dtype, device=self.device)
+            torch._C._swap_tensor_impl(param, nn.Parameter(one.expand(param.shape), param.requires_grad))
+            self._init._convert_to_deepspeed_param(param)
+            deepspeed.zero.partition_parameters.free_param(param)
+        param.ds_dtype_is_open = True
+        self.write(param, tensor)
+
+    def taking_what_is_assigned(self) -> Any:
+        """A context in which each rank keeps only its part of a parameter that is given to a module."""
+
+        def take(_module: nn.Module, _name: str, param: Any) -> None:
+            if not (is_zero_param(param) or param.is_meta):
+                self.take(param, param.data)
+
+        return nn.modules.module.register_module_parameter_registration_hook(take)
+
+    def failing_together(self) -> Any:
+        return together("from_pretrained", self._group)
+
+    @contextmanager
+    def gathered(self, model: nn.Module) -> Iterator[None]:
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), dist.get_global_rank(self._group, 0)):
+            with self.failing_together(), working_set.paused():
+                yield
+
+    def shard_the_rest(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+        """A collective, for what is still whole. Without a `dtype` each parameter keeps its own."""
+        params: list[Any] = [param for param in model.parameters() if not is_zero_param(param)]
+        with working_set.paused():
+            if dtype is not None:
+                meta_parameters.init_dtypes.update({param: dtype for param in params if param.is_floating_point()})
+                self._init._keep_in_fp32(model)
+            for module in model.modules():
+                for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                    module._buffers[name] = buffer.to(self.device)
+        self._init._convert_to_zero_parameters(params, apply_init_dtype=True)
+        for param in params:
+            param.ds_dtype_is_open = dtype is None
+        sharded_module.adopt(model)
+
+    def complete_in(self, owner: Any, method: str, model: nn.Module, then: Callable[[], None] = lambda: None) -> None:
+        """The next call of `method` may use the parameters as if they were whole, and make new ones."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            del vars(owner)[method]
+            then()
+            with self.completing(model, ()):
+                result = getattr(owner, method)(*args, **kwargs)
+            self.shard_the_rest(model)
+            return result
+
+        vars(owner)[method] = call
+
     def touching(self) -> Any:
         """A context for code that uses parameters as if they were whole. All ranks leave it together."""
         return working_set.opened(self._group)
@@ -76,7 +154,8 @@ class PretrainedWeights:
         """Around the model's own initialisation of what the checkpoint lacks, and the tying of its weights."""
         with self.touching():
             before = set(model.parameters())
-            yield
+            with _ComparingShards(self._are_equal):
+                yield
             for param in filter(is_zero_param, model.parameters()):
                 if param.ds_tensor is None:
                     with working_set.collective([param]):
@@ -91,7 +170,7 @@ class PretrainedWeights:
                 working_set.broadcast_from_rank_0(values, self._group)
                 buffer.copy_(values)
 
-    def are_equal(self, first: Any, second: Any) -> bool:
+    def _are_equal(self, first: Any, second: Any) -> bool:
         if is_zero_param(second) and second.ds_tensor is None:
             # Its shape in the checkpoint was another.
             return True
@@ -103,3 +182,16 @@ class PretrainedWeights:
             vote = torch.tensor([same], dtype=torch.int32, device=self.device)
             dist.all_reduce(vote, op=dist.ReduceOp.MIN, group=self._group)
             return bool(vote)
+
+
+class _ComparingShards(TorchFunctionMode):
+    """transformers ties two stored weights only if they are equal, and that can be told without gathering them."""
+
+    def __init__(self, are_equal: Callable[[Any, Any], bool]) -> None:
+        super().__init__()
+        self._are_equal = are_equal
+
+    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if function is torch.equal and len(args) == 2 and all(map(is_zero_param, args)):
+            return self._are_equal(*args)
+        return function(*args, **(kwargs or {}))

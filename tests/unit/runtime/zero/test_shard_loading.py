@@ -160,15 +160,17 @@ class TestLoad(DistributedTest):
                 save_bin(reference, tmp_path, kind)
         with mock.patch("torch.load", side_effect=AssertionError("It reads or maps the whole file.")):
             model = load(route, tmp_path, **in_dtype(torch.float32))
-        assert_loaded(model, reference)
-        assert model.lm_head.weight is model.model.embed_tokens.weight
+        # From 5.0 to 5.3 transformers does not tie a pair that is stored twice.
+        is_tied = before("5") or not before("5.4")
+        assert_loaded(model, reference if is_tied else AutoModelForCausalLM.from_pretrained(tmp_path))
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == is_tied
 
     def test_a_new_vocabulary_for_a_tied_pair_that_is_stored_twice(self, tmp_path, route):
         with on_rank_0() as writes:
             if writes:
                 save_bin(tiny_model(tie_word_embeddings=True), tmp_path, "zip")
         model = load(route, tmp_path, vocab_size=70, ignore_mismatched_sizes=True)
-        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == (before("5") or not before("5.4"))
         assert whole_weights(model)["model.embed_tokens.weight"].std().item() == pytest.approx(0.2, rel=0.2)
 
     def test_fused_experts_in_another_dtype_with_offload(self, tmp_path, route):
@@ -258,6 +260,27 @@ class TestLoad(DistributedTest):
         rewrite(folder, lambda old: {key: old[key] for key in old if "lm_head" not in key})
         assert_same_weights(load(route, folder, Replacing).model, tiny_model().model)
 
+    @pytest.mark.skipif(not before("5"), reason="transformers 5 has dropped this option")
+    def test_torchscript_copies_a_tied_weight(self, tmp_path, route):
+        folder = saved(tiny_model(tie_word_embeddings=True), tmp_path)
+        assert_loaded(load(route, folder, torchscript=True),
+                      AutoModelForCausalLM.from_pretrained(folder, torchscript=True))
+
+    @pytest.mark.skipif(not before("5"), reason="transformers 5 has dropped this option")
+    def test_a_converter_from_tensorflow_sees_whole_weights(self, tmp_path, route):
+        reference = tiny_model(tie_word_embeddings=True)
+
+        class Converted(transformers.Qwen2ForCausalLM):
+
+            def load_tf_weights(self, _config, _path):
+                for param, stored in zip(self.parameters(), reference.parameters(), strict=True):
+                    assert param.shape == stored.shape
+                    param.data = stored.data.clone()
+                return self
+
+        (saved(reference.config, tmp_path) / "model.ckpt.index").touch()
+        assert_loaded(load(route, tmp_path, Converted, from_tf=True), reference)
+
     @since("4.53", "a loader for extra state")
     @pytest.mark.parametrize("counts", [[7], [1, 2, 3]], ids=str)
     def test_extra_state(self, tmp_path, route, counts):
@@ -273,7 +296,7 @@ class TestLoad(DistributedTest):
         assert torch.equal(whole_weights(load(route, folder, cls, **options))[name].any(1).cpu(), want.any(1))
 
     def test_a_tied_head_with_a_bias(self, tmp_path, route):
-        reference = tiny_model("phi", tie_word_embeddings=True)
+        reference = tiny_model("phi", tie_word_embeddings=True, pad_token_id=None)
         reference.lm_head.bias.data.normal_()
         assert_loaded(load(route, saved(reference, tmp_path)), reference)
 
@@ -302,8 +325,11 @@ class TestLoad(DistributedTest):
 
     def test_a_parameter_that_nothing_initialises_stops_the_run(self, tmp_path, route):
         model = load(route, saved(tiny_model(), tmp_path), Scored, blank=True)
+        engine = sgd_engine(model, engine_config())
         with pytest.raises(RuntimeError, match="^prompt: .*never given values"):
-            sgd_engine(model, engine_config())(**random_batch(0))
+            engine(**random_batch(0))
+        # In some versions all models share the module that applies RoPE, and with it this engine's hooks.
+        engine.destroy()
 
     def test_a_constructor_that_loads_a_part(self, tmp_path, route):
         tower = tiny_model(hidden_size=16)
@@ -393,15 +419,6 @@ class TestBadFiles(DistributedTest):
         rewrite(folder, lambda old: {key: old[key] for key in old if "0.block_sparse_moe.experts.1.w2" not in key})
         self.assert_refused(route, folder, "layers.0.mlp.experts.down_proj", folder / "model.safetensors")
 
-    @pytest.mark.skipif(not before("5"), reason="transformers 5 has dropped these options")
-    @pytest.mark.parametrize("option, advice", [("from_tf", "TensorFlow.*save_pretrained"),
-                                                ("torchscript", "torchscript=False")])
-    def test_options_that_shards_cannot_serve(self, tmp_path, route, option, advice):
-        folder = saved(tiny_model(tie_word_embeddings=True), tmp_path)
-        (folder / "tf_model.h5").touch()
-        with pytest.raises(ValueError, match=advice):
-            load(route, folder, **{option: True})
-
     def test_a_read_error_on_one_rank(self, tmp_path, route):
         folder, read = saved(tiny_model(), tmp_path), stored_tensors.StoredTensor._read
 
@@ -435,20 +452,6 @@ class TestGroups(DistributedTest):
         with pytest.raises(Exception, match="nowhere" if dist.get_rank() else "(?s)rank 1 .*nowhere.*shared storage"):
             load("block", folder)
         assert_loaded(load("block", tmp_path), tiny_model())
-
-    @each_route
-    def test_a_transformers_without_a_hook(self, tmp_path, route):
-        folder, base = saved(tiny_model(), tmp_path), transformers.PreTrainedModel
-        hooks = dict(vars(base))
-        with mock.patch.object(base, "_initialize_missing_keys"):
-            del base._initialize_missing_keys
-            with pytest.raises(RuntimeError, match=f"_missing_keys, which transformers {transformers.__version__} "):
-                load(route, folder)
-        with mock.patch.object(base, "_load_pretrained_model", staticmethod(lambda model, everything_else: None)):
-            with pytest.raises(RuntimeError, match=r"_load_pretrained_model\(model, state_dict.*4.57.6.*pip install"):
-                load(route, folder)
-        assert vars(base) == hooks
-        assert_loaded(load(route, folder), tiny_model())
 
     @pytest.mark.world_size(4)
     def test_groups_smaller_than_the_world(self, tmp_path):

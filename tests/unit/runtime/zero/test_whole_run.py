@@ -18,7 +18,46 @@ from unit.oracle import (assert_same_step, assert_same_weights, engine_step, pac
 from unit.runtime.sequence_parallel import scripts
 from unit.versions import before, keeping_documents_apart
 
-from .test_shard_loading import load
+from .test_shard_loading import counted_traffic, load
+
+
+class TestShortSet(DistributedTest):
+    """What CI runs on each transformers in TESTED_VERSIONS."""
+    reuse_dist_env = True
+
+    @pytest.mark.parametrize("route, kind, sizes", [
+        ("block", "qwen2", dict(tie_word_embeddings=True)),
+        ("hf_config", "mixtral", dict(num_local_experts=3)),
+    ])
+    def test_load_step_save_and_resume(self, tmp_path, route, kind, sizes):
+        plain = keeping_documents_apart(tiny_model(kind, **sizes))
+        folder = saved(plain, tmp_path / "before")
+
+        def start():
+            with counted_traffic() as traffic:
+                model = load(route, folder)
+            assert traffic["read"] and traffic["sent"] < 1000
+            return scripts.block_engine(model.train(), lr=0.1)
+
+        def step(engine, seed):
+            batches = [packed_batch(seed, [5, 12, 7])]
+            assert_same_step(engine_step(engine, batches, scripts.through_the_block), plain_step(plain,
+                                                                                                 batches,
+                                                                                                 lr=0.1))
+
+        engine = start()
+        step(engine, 0)
+        engine.save_checkpoint(tmp_path / "checkpoint")
+        engine.save_pretrained(tmp_path / "after")
+        assert_same_weights(AutoModelForCausalLM.from_pretrained(tmp_path / "after"), engine.module)
+        stored, original = (safetensors.torch.load_file(*path.glob("*.safetensors"))
+                            for path in (tmp_path / "after", folder))
+        assert stored.keys() == original.keys()
+        engine.destroy()
+
+        engine = start()
+        engine.load_checkpoint(tmp_path / "checkpoint")
+        step(engine, 1)
 
 
 class TestWholeRun(DistributedTest):
@@ -82,5 +121,7 @@ class TestWholeRun(DistributedTest):
 
 
 def test_errors_name_the_versions_that_are_tested():
-    pins = "".join(path.read_text() for path in (Path(__file__).parents[4] / "requirements").rglob("*.txt"))
-    assert set(re.findall(r"(?m)^transformers==(\S+)", pins)) == set(TESTED_VERSIONS)
+    root = Path(__file__).parents[4]
+    newest = re.findall(r"(?m)^transformers==(\S+)", (root / "requirements/dev.txt").read_text())
+    older = re.search(r"(?m)^CI_VERSIONS := (.*)", (root / "Makefile").read_text())[1].split()
+    assert (*older, *newest) == TESTED_VERSIONS

@@ -1,0 +1,50 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""transformers' own ZeRO-3 loader, in which rank 0 reads everything, with two of its faults mended where they can be.
+
+It is what 0.20.3 loads with, so nothing here depends on a hook.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+from unittest import mock
+
+from torch import nn
+
+from deepspeed import comm as dist
+
+from .names import MODELING, find, is_pretrained_model
+
+_LOAD = "_load_state_dict_into_zero3_model"
+
+
+def sharing_errors(when_failed: Callable[[], None] = lambda: None) -> Any:
+    """A context. Only rank 0 compares the checkpoint with the model, and the others must not go on without it."""
+    if (load := find(MODELING, _LOAD)) is None:
+        return nullcontext()
+
+    def load_and_share_errors(*args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        if isinstance(errors := result[0] if isinstance(result, tuple) else result, list):
+            shared = [errors]
+            dist.broadcast_object_list(shared, src=0)
+            errors[:] = shared[0]
+            if errors:
+                when_failed()
+        return result
+
+    return mock.patch.object(sys.modules[MODELING], _LOAD, load_and_share_errors)
+
+
+@contextmanager
+def tying_by_values(weights: Any, when_done: Callable[[], None]) -> Iterator[None]:
+    """Around the model's constructor. A load ends by tying stored weights that are equal, as all placeholders are."""
+    parents: dict[nn.Module, None] = {}
+    with nn.modules.module.register_module_module_registration_hook(lambda parent, *_: parents.setdefault(parent)):
+        yield
+    if models := list(filter(is_pretrained_model, parents)):
+        outermost = max(models, key=lambda model: len(list(model.modules())))
+        weights.complete_in(outermost, "tie_weights", outermost, then=when_done)
