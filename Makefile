@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 RANKS ?= 2
 SOURCES = $(shell find setup.py fork gpu_check deepspeed examples benchmarks tests -name '*.py')
 
-.PHONY: setup demo test test-install test-versions gpu-bundle gpu-check lint format
+.PHONY: setup demo test test-install test-short-set test-releases test-oldest test-versions gpu-bundle gpu-check lint format
 
 # Inside the tree, so that deleting build/ leads to a new install.
 INSTALLED := build/tree/.installed
@@ -41,21 +41,47 @@ test-install: setup
 
 # Older releases of transformers, each in a folder of its own that goes before .venv on the path.
 VERSIONS ?= $(basename $(notdir $(wildcard requirements/versions/*.txt)))
-VERSION_TESTS ?= tests/unit/runtime/zero $(wildcard tests/unit/runtime/test_config_*.py) \
+CI_VERSIONS := 4.51.3 4.57.6 5.0.0 5.17.0
+SHORT_SET := tests/unit/runtime/zero/test_whole_run.py::TestShortSet
+VERSION_TESTS ?= tests/unit/runtime/zero tests/unit/runtime/saving/test_waiting.py \
+	$(wildcard tests/unit/runtime/test_config_*.py) \
 	$(patsubst %,tests/unit/runtime/sequence_parallel/test_%.py,loss loss_graph training_step sliced_inputs \
 		tiled_loss log_probs)
 
-# The pytest plugin that .venv lists for huggingface_hub is not in its older release.
-test-versions: setup $(VERSIONS:%=build/versions/%/.installed)
-	@failed=; for version in $(VERSIONS); do \
-		echo "transformers $$version"; \
-		PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
-			$(BIN)/python -m pytest $(VERSION_TESTS) $(ARGS) || failed="$$failed $$version"; \
-	done; test -z "$$failed" || { echo "Failed with transformers$$failed"; exit 1; }
+# $(1) are versions, and $(2) tests. The pytest plugin that .venv lists for huggingface_hub is not in older releases.
+define test_on
+@failed=; for version in $(1); do \
+	echo "transformers $$version"; \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/python -m pytest $(2) $(ARGS) || failed="$$failed $$version"; \
+done; test -z "$$failed" || { echo "Failed with transformers$$failed"; exit 1; }
+endef
 
-build/versions/%/.installed: requirements/versions/%.txt | setup
+test-short-set: setup $(CI_VERSIONS:%=build/versions/%/.installed)
+	$(call test_on,$(CI_VERSIONS),$(SHORT_SET))
+
+test-versions: test-releases test-oldest
+
+test-releases: setup $(VERSIONS:%=build/versions/%/.installed)
+	$(call test_on,$(VERSIONS),$(VERSION_TESTS))
+
+# Compiling every model's file would take longer than the short set does.
+build/versions/%/.installed: requirements/versions/%.txt $(wildcard requirements/versions/hub-*.in) | setup
 	rm -rf $(@D)
-	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) --requirement $<
+	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
+	@touch $@
+
+OLDEST_PYTHON ?= python3.10
+OLDEST_VENV ?= $(CURDIR)/build/oldest
+
+# Ops that were compiled for one torch do not load in another.
+test-oldest: setup $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m pip install --quiet --no-deps --force-reinstall .
+	PATH=$(OLDEST_VENV)/bin:$$PATH TORCH_EXTENSIONS_DIR=$(OLDEST_VENV)/ops python -m pytest $(VERSION_TESTS) $(ARGS)
+
+$(OLDEST_VENV)/.installed: requirements/versions/oldest.in
+	test -x $(@D)/bin/python || $(OLDEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
 	@touch $@
 
 gpu-bundle: setup

@@ -20,6 +20,7 @@ from fork import ForkError  # noqa: E402
 from fork.release import LOCAL_VERSION, PINNED  # noqa: E402
 from fork.tree import Fork  # noqa: E402
 
+TORCH = "torch>=2.6"
 HUGGING_FACE = ["transformers>=4.51.3", "accelerate"]
 EXTRAS = {"hf": HUGGING_FACE, "gpu": [*HUGGING_FACE, "flash-attn"]}
 EDITABLE = bool({"editable_wheel", "develop"} & set(sys.argv))
@@ -28,6 +29,9 @@ setup = setuptools.setup
 
 def setup_as_fork(**arguments: Any) -> None:
     arguments["extras_require"].update(EXTRAS)
+    arguments["install_requires"] = [
+        TORCH if requirement.startswith("torch>") else requirement for requirement in arguments["install_requires"]
+    ]
     # The release's contacts do not maintain this fork.
     for key in ("author_email", "url", "project_urls", "classifiers"):
         del arguments[key]

@@ -24,7 +24,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
 
     assert metadata["Requires-Python"] == ">=3.10"
     requirements = set(metadata.get_all("Requires-Dist"))
-    assert {'accelerate; extra == "hf"', 'flash-attn; extra == "gpu"', "torch>=2.0.0"} <= requirements
+    assert {'accelerate; extra == "hf"', 'flash-attn; extra == "gpu"', "torch>=2.6"} <= requirements
+    assert "torch==2.6.0" in (ROOT / "requirements/versions/oldest.in").read_text().split()
     assert {
         "deepspeed/ops/csrc/adam/cpu_adam.cpp", "deepspeed/ops/op_builder/cpu/comm.py",
         "deepspeed-0.20.3+longseq.1.data/scripts/ds_report", "deepspeed-0.20.3+longseq.1.data/scripts/ds_verify"
