@@ -89,9 +89,10 @@ class Conversions:
             doing_without(missing, "the weights are saved as the model has them, as with save_original_format=False")
             return
         converter = sys.modules[_CORE].WeightConverter
-        add_tensor, groups = converter.add_tensor, {}
+        add_tensor = converter.add_tensor
+        groups: dict[str, list[str]] = {}
         # 5.0 returns its errors too.
-        nothing = ({}, None) if "conversion_errors" in inspect.signature(converter.convert).parameters else {}
+        nothing: Any = ({}, None) if "conversion_errors" in inspect.signature(converter.convert).parameters else {}
 
         def note(self: Any, target_key: str, source_key: str, *args: Any, **kwargs: Any) -> None:
             groups.setdefault(target_key, []).append(source_key)
