@@ -52,7 +52,8 @@ VERSION_TESTS ?= tests/unit/runtime/zero tests/unit/runtime/saving/test_waiting.
 define test_on
 @failed=; for version in $(1); do \
 	echo "transformers $$version"; \
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONDONTWRITEBYTECODE= \
+		PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
 		$(BIN)/python -m pytest $(2) $(ARGS) || failed="$$failed $$version"; \
 done; test -z "$$failed" || { echo "Failed with transformers$$failed"; exit 1; }
 endef
@@ -65,7 +66,7 @@ test-versions: test-releases test-oldest
 test-releases: setup $(VERSIONS:%=build/versions/%/.installed)
 	$(call test_on,$(VERSIONS),$(VERSION_TESTS))
 
-# Compiling every model's file would take longer than the short set does.
+# Compiling every model's file would take longer than the short set does. Those in use are cached on import.
 build/versions/%/.installed: requirements/versions/%.txt $(wildcard requirements/versions/hub-*.in) | setup
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --no-compile --target $(@D) --requirement $<
@@ -81,7 +82,7 @@ test-oldest: setup $(OLDEST_VENV)/.installed
 
 $(OLDEST_VENV)/.installed: requirements/versions/oldest.in
 	test -x $(@D)/bin/python || $(OLDEST_PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	$(@D)/bin/python -m pip install --quiet --requirement $<
 	@touch $@
 
 gpu-bundle: setup

@@ -26,7 +26,8 @@ _CORE = "transformers.core_model_loading"
 
 
 def hooks() -> Hooks:
-    return {
+    options = "hf_quantizer weights_only ignore_mismatched_sizes pretrained_model_name_or_path".split()
+    return dict.fromkeys(((MODELING, f"LoadStateDictConfig.{option}") for option in options), "") | {
         (MODELING, "PreTrainedModel._load_pretrained_model"):
         "model state_dict checkpoint_files load_config",
         (MODELING, f"PreTrainedModel.{_finalizer()}"):

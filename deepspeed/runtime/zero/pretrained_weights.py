@@ -113,7 +113,7 @@ class PretrainedWeights:
 
     @contextmanager
     def gathered(self, model: nn.Module) -> Iterator[None]:
-        with deepspeed.zero.GatheredParameters(list(model.parameters()), dist.get_global_rank(self._group, 0)):
+        with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
             with self.failing_together(), working_set.paused():
                 yield
 
