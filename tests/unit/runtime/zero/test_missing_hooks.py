@@ -46,7 +46,15 @@ def without(name):
     assert transformers.modeling_utils._load_state_dict_into_zero3_model.__module__.startswith("transformers")
 
 
-@pytest.mark.parametrize("route, name", [("hf_config", LOADER), ("block", LOADER), ("block", ROUTE)])
+# Every older release has the hooks, so its own loader, with its own faults, is never fallen back to.
+RECENT = since("5.17", "a ZeRO-3 loader that stands for a future one")
+
+
+@pytest.mark.parametrize("route, name", [
+    pytest.param("hf_config", LOADER, marks=RECENT),
+    pytest.param("block", LOADER, marks=RECENT),
+    ("block", ROUTE),
+])
 class TestLoading(DistributedTest):
     reuse_dist_env = True
 
@@ -59,7 +67,7 @@ class TestLoading(DistributedTest):
         assert_loaded(model, reference)
         assert model.lm_head.weight is model.model.embed_tokens.weight
 
-    @since("5", "a check that tied weights are equal")
+    @since("5", "a way to leave tied weights apart")
     def test_a_tied_pair_that_differs_stays_apart(self, tmp_path, route, name):
         with without(name):
             assert_loaded(load(route, saved(tiny_model(), tmp_path), tie_word_embeddings=True), tiny_model())
@@ -82,6 +90,7 @@ class TestLoading(DistributedTest):
 class TestOthers(DistributedTest):
     reuse_dist_env = True
 
+    @RECENT
     def test_a_hook_that_takes_other_arguments(self, tmp_path):
         folder, base = saved(tiny_model(), tmp_path), transformers.PreTrainedModel
         theirs = base._load_pretrained_model
@@ -99,6 +108,7 @@ class TestOthers(DistributedTest):
             model = AutoModelForCausalLM.from_pretrained(folder)
         assert_same_weights(model, tiny_model().bfloat16())
 
+    @RECENT
     def test_a_live_config_that_cannot_be_hidden(self, tmp_path):
         folder, alive = saved(tiny_model(), tmp_path), HfDeepSpeedConfig(engine_config())
         group = [dist.new_group([rank]) for rank in range(2)][dist.get_rank()]
