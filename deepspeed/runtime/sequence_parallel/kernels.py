@@ -11,16 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from deepspeed.runtime.hf_internals.attention import Pattern, is_stock_sdpa
 
+from . import sdpa_backends
 from .layout import Layout, on_the_host
 from .tiles import TiledAttention
-
-try:
-    from torch.nn.attention.flex_attention import BlockMask
-except ImportError:  # Before torch 2.5.
-    BlockMask = object  # type: ignore
+from .varlen import VarlenAttention
 
 _FLEX_BLOCK = 128
 VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -33,6 +31,17 @@ def make_kernel(kind: str | None, layout: Layout, pattern: Pattern) -> Callable[
     if kind is None:
         return _Unmasked(layout)
     return _Flash(layout, pattern) if kind == "flash" else _Flex(layout, pattern)
+
+
+def attend_to_one_document(core: Callable, kind: str | None, module: Any, qkv: list, args: tuple,
+                           kwargs: dict) -> torch.Tensor:
+    """With no layout, so that torch.compile can trace it."""
+    mask, length = None, qkv[0].shape[2]
+    if kind == "flex" and getattr(module, "is_causal", True):
+        mask = create_block_mask(lambda _, __, query, key: query >= key, None, None, length, length, qkv[0].device)
+    elif kind == "sdpa" and not sdpa_backends.is_fused(qkv, kwargs.get("dropout", 0.0)):
+        qkv = with_a_key_for_each_query(module, qkv)
+    return core(module, *qkv, mask, *args, **kwargs)[0]
 
 
 class _Unmasked:
@@ -49,11 +58,22 @@ class _Dense:
     """sdpa, and any function that takes a dense mask."""
 
     def __init__(self, layout: Layout, pattern: Pattern, *, additive: bool) -> None:
-        self._additive = additive
-        self._tiles = TiledAttention(*layout.key_ranges(pattern),
-                                     layout.valid_BS,
-                                     layout.position_ids.device,
-                                     needs_mask=additive)
+        self._additive, self._device = additive, layout.position_ids.device
+        start_BS, stop_BS, valid_BS = self._rule = (*layout.key_ranges(pattern), layout.valid_BS)
+        self._tiles = TiledAttention(*self._rule, self._device, needs_mask=additive)
+        self._small_tiles = self._tiles if additive else None
+        self._backends = sdpa_backends.Backends(self._device, valid_BS.shape if self._tiles.is_one_call else None)
+        self._varlen = self._padding = None
+        if sdpa_backends.may_have_flash(self._device) and not (additive or self._tiles.is_one_call):
+            self._varlen = VarlenAttention.of(*self._rule, self._device)
+        if self._varlen is not None and not valid_BS.all():
+            # Under sdpa, padding attends to the real tokens before it.
+            padding = TiledAttention(start_BS,
+                                     torch.where(valid_BS, start_BS, stop_BS),
+                                     valid_BS,
+                                     self._device,
+                                     needs_mask=False)
+            self._padding = None if padding.is_empty else padding
 
     def __call__(self, core: Callable, module: Any, qkv: list, args: tuple, kwargs: dict) -> torch.Tensor:
         stock = is_stock_sdpa(core)
@@ -61,16 +81,47 @@ class _Dense:
             raise ValueError(f"{module.name} has attention sinks, which sdpa would leave out. Load the model with a "
                              "flash attention that has them, or with flex_attention.")
         kwargs = _without(kwargs, "is_causal", "sliding_window", *VARLEN_ARGUMENTS)
-        if self._tiles.has_masks and module.num_key_value_groups > 1:
-            # With a mask, transformers repeats the key heads for each call, and each tile would keep its own copy.
-            qkv = [qkv[0], *(tensor.repeat_interleave(module.num_key_value_groups, dim=1) for tensor in qkv[1:])]
-            module.num_key_value_groups = 1
+        dropout = kwargs.get("dropout", 0.0)
+        is_plain = stock and not args and all(kwargs.get(key) is None for key in ("softcap", "position_bias"))
+        with self._backends.chosen():
+            if self._varlen is None or not (is_plain and sdpa_backends.has_flash(qkv, dropout)):
+                return self._in_tiles(self._tiles, core, module, qkv, args, kwargs)
+            output_BShD = self._varlen(qkv, dropout, kwargs.get("scaling"))
+            if self._padding is None:
+                return output_BShD
+            return output_BShD + self._in_tiles(self._padding, core, module, qkv, args, kwargs)
+
+    def _in_tiles(self, tiles: TiledAttention, core: Callable, module: Any, qkv: list, args: tuple,
+                  kwargs: dict) -> torch.Tensor:
+        dropout = kwargs.get("dropout", 0.0)
+        # With a mask, transformers repeats the key heads for each call, and each tile would keep its own copy.
+        if tiles.has_masks or not sdpa_backends.is_fused(qkv, dropout):
+            qkv = with_a_key_for_each_query(module, qkv)
+        # The plan cannot be made while torch.compile traces.
+        if tiles is self._tiles and not (torch.compiler.is_compiling() or sdpa_backends.is_fused(qkv, dropout)):
+            tiles = self._in_small_tiles()
 
         def kernel(query: Any, key: Any, value: Any, mask: torch.Tensor | None, causal: bool) -> torch.Tensor:
             module.is_causal = causal
-            return core(module, query, key, value, mask, *args, is_causal=causal, **kwargs)[0]
+            # A masked tile runs again in backward.
+            with self._backends.chosen():
+                return core(module, query, key, value, mask, *args, is_causal=causal, **kwargs)[0]
 
-        return self._tiles(kernel, qkv, additive=stock or self._additive)
+        return tiles(kernel, qkv, additive=is_stock_sdpa(core) or self._additive)
+
+    @on_the_host
+    def _in_small_tiles(self) -> TiledAttention:
+        """For a kernel that holds the scores of all its queries and keys."""
+        if self._small_tiles is None:
+            self._small_tiles = TiledAttention(*self._rule, self._device, needs_mask=True)
+        return self._small_tiles
+
+
+def with_a_key_for_each_query(module: Any, qkv_BhSD: list) -> list:
+    if (repeats := module.num_key_value_groups) == 1:
+        return qkv_BhSD
+    module.num_key_value_groups = 1
+    return [qkv_BhSD[0], *(tensor.repeat_interleave(repeats, dim=1) for tensor in qkv_BhSD[1:])]
 
 
 class _Flash:

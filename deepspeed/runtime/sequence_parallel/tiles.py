@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from .sdpa_backends import compute_dtype
+
 # The fewest and most queries in a tile of a window, and the queries in any other tile that has a mask.
 _MIN_TILE, _MAX_TILE, _MASKED_TILE = 64, 1024, 128
 # CUDA's memory-efficient kernel copies a mask whose rows are not aligned to this.
@@ -48,14 +50,17 @@ class TiledAttention:
         if all(torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in (start_BS, stop_BS, valid_BS)):
             rows = rows[:1]
         self._plans = [list(_recut_masked(_plan(*row, needs_mask), *row[:2])) for row in rows]
-        self.has_masks = any(tile.kind in (Kind.BAND, Kind.MASKED) for plan in self._plans for tile in plan)
+        kinds = [tile.kind for plan in self._plans for tile in plan]
+        self.is_one_call, self.is_empty = kinds in ([Kind.CAUSAL], [Kind.FULL]), set(kinds) == {Kind.EMPTY}
+        self.has_masks = Kind.BAND in kinds or Kind.MASKED in kinds
         self._bands: dict[tuple, torch.Tensor] = {}
-        if any(tile.kind is Kind.MASKED for plan in self._plans for tile in plan):
+        if Kind.MASKED in kinds:
             self._rule = [tensor.to(device, non_blocking=True) for tensor in (start_BS, stop_BS, valid_BS)]
 
     def __call__(self, kernel: Kernel, qkv_BhSD: list[torch.Tensor], *, additive: bool) -> torch.Tensor:
         """`additive` gives the kernel masks of 0 and -inf in place of True and False."""
-        dtype = _compute_dtype(qkv_BhSD[0]) if additive else torch.bool
+        # Under autocast each tile would otherwise cast, and keep, its own copy of the mask.
+        dtype = compute_dtype(qkv_BhSD[0]) if additive else torch.bool
         if len(self._plans) == 1:
             return self._run(kernel, 0, qkv_BhSD, dtype)
         rows = zip(*(tensor.split(1) for tensor in qkv_BhSD), strict=True)
@@ -79,7 +84,7 @@ class TiledAttention:
             else:
                 mask = self._band(count, key.shape[2], dtype, key.device) if tile.kind is Kind.BAND else None
                 output = kernel(query, key, value, mask, tile.kind is Kind.CAUSAL)[:, -count:]
-            outputs.append(output.to(_compute_dtype(value)))
+            outputs.append(output.to(compute_dtype(value)))
         return torch.cat(outputs, dim=1)
 
     def _run_masked(self, kernel: Kernel, row: int, tile: Tile, dtype: torch.dtype, query: torch.Tensor,
@@ -150,12 +155,6 @@ def _spans(begin: int, end: int, size: int) -> Iterator[tuple[int, int]]:
 
 def _tile_size(width: int) -> int:
     return min(max(width, _MIN_TILE), _MAX_TILE)
-
-
-def _compute_dtype(tensor: torch.Tensor) -> torch.dtype:
-    """Under autocast each tile would otherwise cast, and keep, its own copy of the mask."""
-    device = tensor.device.type
-    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else tensor.dtype
 
 
 def _as_mask(seen_QK: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

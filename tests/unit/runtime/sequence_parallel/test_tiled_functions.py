@@ -133,7 +133,9 @@ class NarrowNet(nn.Module):
 
     def forward(self, x, y, tiled):
         x = self.mlps(x)
-        return TiledFusedLogitsLoss.apply(NarrowNet.loss, self, x, y, None, 2, None, "mean") if tiled else self.loss(x, y)
+        if not tiled:
+            return self.loss(x, y)
+        return TiledFusedLogitsLoss.apply(NarrowNet.loss, self, x, y, None, 2, None, "mean")
 
 
 @pytest.mark.parametrize("reduction", [None, "mean", "sum"])
