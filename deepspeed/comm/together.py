@@ -5,10 +5,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from . import comm, waiting
 from .roll_call import this_rank
+
+_is_alone = ContextVar("is_alone", default=False)
 
 
 def agree(what: str, report: Any = None, *, error: BaseException | None = None, group: Any = None) -> list:
@@ -16,6 +19,10 @@ def agree(what: str, report: Any = None, *, error: BaseException | None = None, 
 
     Ranks that are early wait outside the collective.
     """
+    if _is_alone.get():
+        if error is not None:
+            raise error
+        return [report]
     gathered: list = [None] * comm.get_world_size(group)
     failure = error and f"{what} failed on {this_rank()}: {type(error).__name__}: {error}"
     waiting.for_all(what, group)
@@ -37,6 +44,20 @@ def together(what: str, group: Any = None) -> Iterator[None]:
             agree(what, error=error, group=group)
         raise
     agree(what, group=group)
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """For a call that the other ranks do not make now. Inside it, this rank agrees with itself."""
+    token = _is_alone.set(True)
+    try:
+        yield
+    finally:
+        _is_alone.reset(token)
+
+
+def is_alone() -> bool:
+    return _is_alone.get()
 
 
 class FirstError:

@@ -8,6 +8,7 @@ import os
 import shlex
 import zipfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,12 +18,14 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.checkpoint.constants import PARAM_GROUPS, PARAM_SHAPES
 from deepspeed.comm import together
+from deepspeed.comm.meeting import Meeting, call_site
 from deepspeed.comm.roll_call import RollCall
 from deepspeed.runtime.saving import by_name, checkpoints, files, staging
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import logger
 
 _WHAT = "load_checkpoint"
+_AT_ONCE = f"call {_WHAT} on all ranks at once, so that they can share what they see."
 _OTHER_OPTIMIZER = "Build the optimizer as it was, or pass load_module_only=True for the weights alone."
 
 
@@ -35,7 +38,7 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
 
     @functools.wraps(load_checkpoint)
     def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        RollCall(_WHAT).wait(f"Call {_WHAT} on every rank.", first_rank_may_lead=True)
+        company = nullcontext() if _has_everyone(engine) else together.alone()
         checkpoints.prepare(engine)
         torch_load = torch.load
 
@@ -43,7 +46,8 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
             with files.naming(f, "read"):
                 return torch_load(f, *args, **kwargs)
 
-        with together.together(_WHAT), mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file)):
+        naming_files = mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file))
+        with company, together.together(_WHAT), naming_files:
             try:
                 return load_checkpoint(engine, *args, **kwargs)
             finally:
@@ -53,6 +57,16 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
                     dist.send(turn, dist.get_rank() + 1)
 
     return load
+
+
+def _has_everyone(engine: Any) -> bool:
+    """Waits for them. A load that sends nothing may also be made by some ranks, or by each in turn."""
+    is_collective = getattr(engine.optimizer, "persistent_parameters", None) or engine.load_universal_checkpoint()
+    if is_collective or engine._config.zero_config.pipeline_loading_checkpoint or "_uncommitted" in vars(engine):
+        RollCall(_WHAT).wait(f"Call {_WHAT} on every rank.", first_rank_may_lead=True)
+        return True
+    return Meeting(f"{_WHAT}/{call_site()}", dist.get_world_group()).has_everyone(
+        f"Not all ranks are in {_WHAT}, so each loads by itself, and its errors do not reach the others.")
 
 
 def agree() -> None:
@@ -68,11 +82,16 @@ def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
         tag = next((tag for tag in tags if tag is not None), None)
         if tag is None:
             _refuse_tag_as_root(load_dir)
+            if together.is_alone() and _tags_in(load_dir) and engine.use_node_local_storage():
+                raise CheckpointNotFound(f"{latest} is not on this node. Pass the tag, or {_AT_ONCE}")
             if engine.load_universal_checkpoint():
                 raise ValueError(f"{latest} does not exist. Convert a checkpoint with ds_to_universal, pass the tag "
                                  "of a converted one, or turn checkpoint.load_universal off.")
             logger.warning(f"No checkpoint is loaded, since {latest} does not exist.{_tags_in(load_dir)}")
             return None
+    if together.is_alone() and engine.use_node_local_storage() and staging.may_be_complete_elsewhere(
+            load_dir, str(tag)):
+        raise ZeRORuntimeException(f"A save of {tag!r} was cut short, and no one node can tell how far: {_AT_ONCE}")
     return staging.tag_to_read(_WHAT, load_dir, str(tag))
 
 

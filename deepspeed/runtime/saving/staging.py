@@ -36,6 +36,12 @@ def tag_to_read(what: str, folder: str | os.PathLike, tag: str) -> str:
     return tag if number is None else os.path.join(tag, f".saving-{number}")
 
 
+def may_be_complete_elsewhere(folder: str | os.PathLike, tag: str) -> bool:
+    """Whether this rank sees only some markers of a stage that is newer than the one it would read."""
+    markers = _markers(Path(folder, tag))
+    return any(marks for number, marks in markers.items() if number > (_newest_complete([markers]) or 0))
+
+
 class Stage:
     """Making one is a collective. Ranks then write under `tag`, which is the real one if that holds nothing yet."""
 

@@ -6,6 +6,7 @@
 import functools
 import itertools
 import logging
+import sys
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.meeting import Meeting, call_site
 from deepspeed.runtime.hf_internals import loaders as hf_loaders
 from deepspeed.utils import groups, log_dist_once
 
@@ -23,6 +26,20 @@ from .inputs import LABEL_KEYS, WINDOW_PLACE
 from .layout import SliceTag
 from .loader_facade import LoaderFacade
 from .rounds import Rounds, Step, count_uneven_steps
+
+_APART = ("Not all replicas use this sequence-parallel loader, so each group goes through it by itself. Pass "
+          "with_other_replicas=False to spare the wait.")
+
+
+def _choose_device(device: Any) -> None:
+    """The engine does this later. Until then every rank would send its objects through the first GPU."""
+    accelerator = get_accelerator()
+    current = torch.device(accelerator.current_device_name())
+    if current.type == "cpu" or current.index or not dist.is_initialized():
+        return
+    wanted = torch.device("cpu" if device is None else device)
+    is_named = wanted.type == current.type and wanted.index is not None
+    accelerator.set_device(wanted.index if is_named else dist.get_local_rank() % accelerator.device_count())
 
 
 class Ready(NamedTuple):
@@ -43,8 +60,8 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         dl: any iterable of batches.
         sp_rank, sp_group, sp_world_size: the sequence-parallel group.
         device: where the yielded tensors are put.
-        with_other_replicas: take as many steps as the other groups, which training needs. Pass False for a loader
-            that only some groups iterate.
+        with_other_replicas: take as many steps as the other groups, which training needs. False is for a loader
+            that only some groups iterate. By default a group that waits for the others in vain goes on alone.
     """
 
     _shifts, _keeps_labels = True, False
@@ -56,7 +73,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
                  sp_world_size: int,
                  device: Any,
                  *,
-                 with_other_replicas: bool = True) -> None:
+                 with_other_replicas: bool | None = None) -> None:
         self.dl, self.device = dl, device
         self.sp_rank, self.sp_group, self.sp_world_size = sp_rank, sp_group, sp_world_size
         self._group = None if sp_world_size == 1 else dist.get_world_group() if sp_group is None else sp_group
@@ -70,8 +87,11 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
                 "an exact resume, pass the outer one to Accelerator.register_for_checkpointing.",
                 ranks=[0],
                 level=logging.WARNING)
-        self._everyone = self._find_everyone() if with_other_replicas else self._group
-        self._uneven_length = count_uneven_steps(dl, self._group, self._everyone)
+        _choose_device(device)
+        self._invited = self._group if with_other_replicas is False else self._find_everyone()
+        has_others = self._invited is not None and dist.get_world_size(self._invited) > sp_world_size
+        self._site = call_site() if has_others and with_other_replicas is None else None
+        self._find_company("loader")
         self.iter: Iterator[dict] | None = None
         self.micro_batches: deque[dict] = deque()
         self._epoch: int | None = None
@@ -133,7 +153,20 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
             ours.append(groups._get_sequence_parallel_group())
         return dist.get_world_group() if self._group is not None and self._group in ours else self._group
 
+    def _find_company(self, occasion: str) -> None:
+        """Leaves out the other replicas if they may stay away, and do."""
+        self._everyone = self._invited
+        if self._site is not None and not Meeting(f"{occasion}/{self._site}", self._invited).has_everyone(_APART):
+            self._everyone = self._group
+        self._uneven_length = count_uneven_steps(self.dl, self._group, self._everyone)
+
     def _yield_epoch(self, start: dict) -> Iterator[dict]:
+        # Later epochs may start far apart, as after an evaluation on one replica.
+        if self._site is not None:
+            self._find_company("first epoch")
+            self._site = None
+        if attention := sys.modules.get(f"{__package__}.attention"):
+            attention.Routes.open_the_rest()
         for ready in self._annotated(self._steps(start)):
             inputs, made = ready.step.slice
             batch = {key: self._to_device(key, value) for key, value in inputs.items()}

@@ -29,7 +29,7 @@ class ShardLoader(UlyssesSPDataLoaderAdapter):
 
     def __init__(self, dl: Any, group: Any, device: Any, *, shifts: bool, window: Callable[[], int]) -> None:
         rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
-        super().__init__(dl, rank, group, size, device)
+        super().__init__(dl, rank, group, size, device, with_other_replicas=True)
         self._shifts, self._window = shifts, window
 
     # The engine reaches these two through its training_dataloader.

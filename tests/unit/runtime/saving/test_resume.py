@@ -40,6 +40,36 @@ def convert(folder, output):
                            inject_missing_state=False))
 
 
+class TestRanksApart(DistributedTest):
+    """As 0.20.3 allowed wherever a load sends nothing."""
+
+    @pytest.mark.parametrize("stage", [0, 2, 3])
+    def test_in_turn_and_then_at_once(self, tmp_path, stage):
+        os.environ["DS_LONE_RANK_TIMEOUT"] = "1"
+        train(engine_of(Net(), stage)).save_checkpoint(tmp_path)
+        first, second = (engine_of(Net(1), stage) for _ in range(2))
+        with logged_warnings() as warnings:
+            for turn in range(2):
+                if turn == dist.get_rank():
+                    first.load_checkpoint(tmp_path)
+                dist.barrier()
+            second.load_checkpoint(tmp_path)
+        assert sum("each loads by itself" in text for text in warnings) == 1
+        for engine in (first, second):
+            assert_state(train(engine), plain(2))
+
+    def test_on_one_rank_which_gets_its_own_error(self, tmp_path):
+        os.environ["DS_LONE_RANK_TIMEOUT"] = "1"
+        train(engine_of(Net(), 0)).save_checkpoint(tmp_path)
+        engine = engine_of(Net(1), 0)
+        if dist.get_rank() == 1:
+            with pytest.raises(FileNotFoundError, match="no checkpoint with the tag"):
+                engine.load_checkpoint(tmp_path, "other")
+            engine.load_checkpoint(tmp_path)
+            assert_state(engine, plain(1))
+        dist.barrier()
+
+
 class TestSameRanks(DistributedTest):
     reuse_dist_env = True
 

@@ -6,6 +6,8 @@
 import copy
 import io
 import itertools
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -237,6 +239,18 @@ class TestEpochs(DistributedTest):
                                                 scripts.device(),
                                                 with_other_replicas=False)
             assert numbers(list(loader)) == [0, 1]
+
+    @pytest.mark.world_size(4)
+    def test_one_group_on_its_own_without_saying_so(self):
+        ensure_groups(2)
+        rank = dist.get_rank()
+        made_by_all = adapter([numbered(rank)])
+        with mock.patch.dict(os.environ, DS_LONE_RANK_TIMEOUT="0.5"), logged_warnings() as warnings:
+            for _ in range(2 if rank < 2 else 0):
+                assert numbers(list(made_by_all)) == numbers(list(adapter([numbered(rank)]))) == [0, 1]
+        assert sum("Not all replicas" in text for text in warnings) == (3 if rank < 2 else 0)
+        # Other loaders still keep the replicas in step.
+        assert len(list(adapter([numbered(rank)] * (1 + rank // 2)))) == 4
 
     def test_all_ranks_tell_accelerate_of_the_same_last_step(self):
         source = DataLoaderShard(samples()[dist.get_rank():5:2])
