@@ -7,6 +7,7 @@ Its hooks gather, release and trace at every call, so all ranks must make the sa
 as many as its sequence needs.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -52,6 +53,21 @@ def muted(modules: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for hooks, key, before, _ in replaced:
             hooks[key] = before
+
+
+@contextmanager
+def gated(modules: Iterable[nn.Module], is_open: Callable[[], bool]) -> Iterator[None]:
+    """The hooks that ZeRO-3 puts on `modules` in this context will run only while `is_open()`."""
+    before = {module: set(_hook_ids.get(module, ())) for module in modules}
+    yield
+    for module, ids in before.items():
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key in _own(module, hooks).keys() - ids:
+                hooks[key] = functools.wraps(hooks[key])(functools.partial(_if_open, is_open, hooks[key]))
+
+
+def _if_open(is_open: Callable[[], bool], hook: Callable, *args: Any) -> Any:
+    return hook(*args) if is_open() else None
 
 
 def call_as_one(modules: Iterable[nn.Module], function: Callable[..., torch.Tensor], inputs: tuple) -> torch.Tensor:

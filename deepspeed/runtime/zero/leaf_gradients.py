@@ -11,6 +11,7 @@ import dataclasses
 import weakref
 from collections.abc import Iterator
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from deepspeed.comm.votes import on_any_rank
 
+from .routed_experts import is_leaf_by_default
 from .utils import apply_to_tensors_only
 
 _handles: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
@@ -31,7 +33,7 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
         handle.remove()
     params: list[Any] = []
     ends: list[torch.Tensor] = []
-    may_meet_only_frozen = False
+    may_meet_only_frozen, in_any_object = False, is_leaf_by_default(leaf)
 
     @torch.compiler.disable
     def before(leaf: Any, _: tuple, kwargs: dict | None = None) -> None:
@@ -50,7 +52,7 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
     def after(leaf: Any, _: tuple, output: Any) -> Any:
         if not torch.is_grad_enabled():
             return None
-        parts = list(_parts(output))
+        parts = list(_parts(output, in_any_object))
         tensors = [part for part in parts if torch.is_tensor(part)]
         if params and not tensors:
             raise RuntimeError(
@@ -65,9 +67,9 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
         def join(tensor: torch.Tensor) -> torch.Tensor:
             return _Join.apply(tensor, params[:], *ends) if ends and id(tensor) in chosen else tensor
 
-        # ZeRO's hook, which gathers the leaf for backward, does not look into dataclasses.
-        for record in filter(_is_record, parts):
-            for name, value in _fields(record).items():
+        # ZeRO's hook, which gathers the leaf for backward, does not look into objects.
+        for record in parts:
+            for name, value in _fields(record, in_any_object).items():
                 if not chosen.isdisjoint(map(id, _parts(value))):
                     value = apply_to_tensors_only(lambda tensor: leaf.pre_bwd_fn.apply(join(tensor)), value)
                     object.__setattr__(record, name, value)
@@ -86,21 +88,23 @@ def _needs_gradient(value: Any) -> bool:
     return torch.is_tensor(value) and value.requires_grad
 
 
-def _is_record(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, (dict, type, nn.Module))
+def _fields(value: Any, in_any_object: bool) -> dict[str, Any]:
+    if isinstance(value, (dict, type, nn.Module, torch.Tensor, ModuleType)):
+        return {}
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return dict(getattr(value, "__dict__", {})) if in_any_object else {}
 
 
-def _fields(record: Any) -> dict[str, Any]:
-    return {field.name: getattr(record, field.name, None) for field in dataclasses.fields(record)}
-
-
-def _parts(value: Any) -> Iterator[Any]:
+def _parts(value: Any, in_any_object: bool = False, outer: tuple[int, ...] = ()) -> Iterator[Any]:
     """`value` and all that it contains, at any depth."""
+    if id(value) in outer:
+        return
     yield value
-    inner = _fields(value) if _is_record(value) else value
+    inner = _fields(value, in_any_object) or value
     if isinstance(inner, (tuple, list, dict)):
         for part in inner.values() if isinstance(inner, dict) else inner:
-            yield from _parts(part)
+            yield from _parts(part, in_any_object, (*outer, id(value)))
 
 
 def _set_ready(params: list[Any], ready: bool) -> None:

@@ -8,13 +8,14 @@ The hooks gather and trace, so ranks that make different calls hang or crash.
 
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals.names import is_pretrained_model
+from deepspeed.runtime.zero import as_one
 from deepspeed.utils import log_dist_once, set_z3_leaf_module, z3_leaf_module
 
 _ROUTED = re.compile(r"(?!.*shared).*experts", re.IGNORECASE)
@@ -22,13 +23,14 @@ _ROUTED = re.compile(r"(?!.*shared).*experts", re.IGNORECASE)
 
 def mark_leaves(module: Any, most_elements: int, in_transformers: bool = False) -> None:
     """Make a leaf of each module that chooses among experts, unless the user has set or unset that."""
-    # Elsewhere the names say too little, and a leaf's children must not be called from outside it.
+    # Elsewhere the names say too little, and a leaf holds more at once.
     in_transformers = in_transformers or is_pretrained_model(module)
     if in_transformers and not hasattr(module, "_z3_leaf") and dist.get_world_size() > 1 and _calls_experts(module):
         sizes = [sum(param.ds_numel for param in part.parameters(recurse=False)) for part in module.modules()]
         # The largest part is gathered whole in any case.
         if sum(sizes) - max(sizes) <= most_elements:
             set_z3_leaf_module(module, True)
+            module._z3_leaf_by_default = True
         else:
             name = type(module).__name__
             log_dist_once(
@@ -45,6 +47,21 @@ def mark_leaves(module: Any, most_elements: int, in_transformers: bool = False) 
 def children_to_hook(module: nn.Module) -> Iterable[nn.Module]:
     """Fused experts may call their activation once for each expert that got tokens."""
     return () if _is_experts(module) and not _has_parts(module) else module.children()
+
+
+def is_leaf_by_default(module: nn.Module) -> bool:
+    """On 0.20.3 it was none, so a script may treat it like any module."""
+    return z3_leaf_module(module) and "_z3_leaf_by_default" in vars(module)
+
+
+def hook_for_outside_calls(leaf: Any, register: Callable[[nn.Module], None]) -> None:
+    """The parts of such a leaf get ZeRO's hooks from `register`, for the calls in which the leaf is not gathered."""
+    if not is_leaf_by_default(leaf):
+        return
+    first = next(leaf.parameters())
+    for child in leaf.children():
+        with as_one.gated(child.modules(), lambda: leaf.ds_id not in first.ds_active_sub_modules):
+            register(child)
 
 
 def _calls_experts(module: nn.Module) -> bool:

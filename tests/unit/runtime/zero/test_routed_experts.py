@@ -92,6 +92,24 @@ class Totalling(nn.Module):
         return self.inner(hidden=hidden, total=total) + total
 
 
+class Reaching(nn.Module):
+
+    def __init__(self, calls_the_whole):
+        super().__init__()
+        self.inner, self.calls_the_whole = Routed(), calls_the_whole
+
+    def forward(self, hidden):
+        hidden = self.inner.experts[0](hidden)
+        hidden = hidden + self.inner(hidden) if self.calls_the_whole else hidden
+        return self.inner.experts[1](hidden) * self.inner.gate(hidden).softmax(-1)[..., :1]
+
+
+def in_an_object(hidden):
+    outer = types.SimpleNamespace(inner=types.SimpleNamespace(x=hidden))
+    outer.inner.outer = outer
+    return outer
+
+
 def listed(block=Routed, *arguments):
     model = tiny_model()
     for layer in model.model.layers:
@@ -170,6 +188,9 @@ MODELS = {
     "complex numbers": lambda: listed(Unpacking, lambda hidden: hidden * 1j, torch.imag),
     "a keyword input changed in place": lambda: listed(Totalling),
     "two parents": with_a_second_parent,
+    "an object of any kind": lambda: listed(Unpacking, in_an_object, lambda output: output.inner.x),
+    "parts called from outside only": lambda: listed(Reaching, False),
+    "parts called from outside too": lambda: listed(Reaching, True),
 }
 
 
@@ -236,8 +257,8 @@ class TestRoutedExperts(DistributedTest):
                            engine_config(zero=dict(leaf_module=dict(name_suffixes=["lm_head"]))), without_the_head)
 
     def test_an_output_that_hides_its_tensors_is_refused(self):
-        model = listed(Unpacking, lambda hidden: types.SimpleNamespace(x=hidden), lambda output: output.x)
-        with pytest.raises(RuntimeError, match="Packing returned a SimpleNamespace.*unset_z3_leaf_modules"):
+        model = listed(Unpacking, lambda hidden: lambda: hidden, lambda output: output())
+        with pytest.raises(RuntimeError, match="Packing returned a function.*unset_z3_leaf_modules"):
             engine_step(sgd_engine(model, engine_config()), [random_batch(0)])
 
     def test_only_the_modules_that_choose_become_leaves(self):
