@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.comm.roll_call import RollCall
-from deepspeed.runtime.zero import constructors, sharded_module, working_set
+from deepspeed.runtime.zero import constructors, exact_ranges, sharded_module, working_set
 from deepspeed.runtime.zero.meta_parameters import MetaModules
 from deepspeed.runtime.zero.pretrained import PretrainedLoader
 from deepspeed.runtime.zero.utils import is_zero_param
@@ -95,7 +95,7 @@ class Block:
     @contextmanager
     def constructing(self, module: nn.Module) -> Iterator[None]:
         """Around the constructor of `module`."""
-        first_id = type(self._init).param_id
+        first_id, ranges = type(self._init).param_id, constructors.exact_ranges
         self._depth += 1
         try:
             yield
@@ -104,6 +104,7 @@ class Block:
         self._shard_late_parameters()
         with working_set.paused():
             constructors.round_constants(module)
+            exact_ranges.adapt_layers(module, constructors.exact_ranges > ranges)
             self._init._post_init_method(module)
             self.meta_modules.add(module)
         sharded_module.adopt(module)

@@ -16,6 +16,8 @@ from deepspeed.runtime.zero.meta_parameters import default_device_is_meta
 _ANY_DTYPE = ("empty", "zeros", "ones", "eye")
 # The dtype that each tensor would have had, but for its values.
 _spared = WeakIdKeyDictionary()
+# How many ranges have been spared.
+exact_ranges = 0
 
 
 def construct(function: Callable, dtype: torch.dtype | None, device: torch.device | None, args: tuple,
@@ -24,9 +26,14 @@ def construct(function: Callable, dtype: torch.dtype | None, device: torch.devic
         return function(*args, **kwargs)
     if kwargs.get("device") is None and device is not None and not default_device_is_meta():
         kwargs["device"] = device
-    # What is computed from a range, such as RoPE's frequencies, needs its precision even where the range does not.
-    if dtype is None or kwargs.get("dtype") is not None or function.__name__ == "arange":
+    if dtype is None or kwargs.get("dtype") is not None:
         return function(*args, **kwargs)
+    # What is computed from a range, such as RoPE's frequencies, needs its precision even where the range does not.
+    if function.__name__ == "arange":
+        values = function(*args, **kwargs)
+        global exact_ranges
+        exact_ranges += values.is_floating_point() and values.dtype != dtype
+        return values
     if function.__name__ in _ANY_DTYPE:
         return function(*args, **{**kwargs, "dtype": dtype})
     return _cast(function(*args, **kwargs), dtype, may_round=function.__name__ == "randn")

@@ -352,6 +352,30 @@ class TestTorchItself(DistributedTest):
         assert table[1].item() == pytest.approx(0.1, rel=1e-2)
         assert net.mean.dtype == torch.bfloat16 and net.positions.tolist() == [1025, 1027]
 
+    def test_a_table_from_a_range_stays_exact_and_its_model_runs_in_16_bits(self):
+
+        class Positions(nn.Module):
+
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("table", torch.arange(1000.0, 1008.0)[:, None].sin())
+
+            def forward(self, hidden):
+                return hidden + self.table
+
+        def build():
+            return nn.Sequential(nn.Linear(4, 4), Positions(), nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+
+        with zero.Init(dtype=torch.bfloat16):
+            net = build()
+        plain = build()
+        assert torch.equal(net[1].table.cpu(), plain[1].table)
+        plain.load_state_dict(whole_weights(net), strict=False)
+        engine, x = sgd_engine(net, engine_config(bf16=dict(enabled=True))), torch.ones(8, 4)
+        got = engine(x.to(device(), torch.bfloat16))
+        torch.testing.assert_close(got.cpu(), plain(x).bfloat16(), rtol=0.05, atol=0.05)
+        engine.backward(got[0, 0])
+
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
     def test_constructors_keep_their_values(self, dtype):
 
