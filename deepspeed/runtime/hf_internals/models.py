@@ -3,10 +3,12 @@
 # DeepSpeed Team
 """How a transformers model is put together, and which of its parts look at the whole sequence."""
 
+import functools
 import inspect
 import re
 import sys
 from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -101,14 +103,43 @@ def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
     return nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
-def may_read_shift_labels(forward: Callable, *, written_for_shards: bool) -> bool:
-    """Whether a forward that bypasses loss_function can be trusted to use shift_labels.
+def may_read_shift_labels(forward: Callable, *, written_for_shards: bool, used_loss_function: bool) -> bool:
+    """Whether a forward that gave no loss_function its shift_labels can be trusted to have used them.
 
     Args:
         written_for_shards: the caller passed shift_labels, so code of its own will expect them.
+        used_loss_function: it called one without them.
     """
-    package = getattr(forward, "__module__", None) or ""
-    return package.startswith(_FUSED_LOSSES) or (written_for_shards and not package.startswith("transformers."))
+    # functools.wraps copies __module__, but not the globals.
+    packages = {function: function.__globals__.get("__name__", "") for function in _functions_in(forward)}
+    stock = [function for function, package in packages.items() if package.startswith("transformers.")]
+    others = packages.keys() - set(stock)
+    if any(packages[function].startswith(_FUSED_LOSSES) or _takes_shift_labels(function) for function in others):
+        return True
+    # A wrapper has a loss of its own if the forward inside would have called loss_function.
+    has_own_loss = not stock or (not used_loss_function and "loss_function" in stock[-1].__code__.co_names)
+    return written_for_shards and has_own_loss and (bool(others) or not stock)
+
+
+def _functions_in(wrapper: Any) -> Iterator[FunctionType]:
+    """From the outermost to the innermost."""
+    while wrapper is not None:
+        if isinstance(wrapper, functools.partial):
+            yield from _functions_in(wrapper.func)
+        elif isinstance(function := wrapper.__func__ if isinstance(wrapper, MethodType) else wrapper, FunctionType):
+            yield function
+        wrapper = getattr(wrapper, "__wrapped__", None)
+
+
+def _takes_shift_labels(function: FunctionType) -> bool:
+    """As a parameter, or from its keywords. A variable of that name is its own shift of the labels."""
+    code = function.__code__
+    return "shift_labels" in (*code.co_varnames[:code.co_argcount + code.co_kwonlyargcount], *code.co_consts)
+
+
+def uses_the_registry(layer: nn.Module) -> bool:
+    """Whether the code of an attention layer looks its function up there."""
+    return any("ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in _functions_in(layer.forward))
 
 
 def attention_layers(backbone: nn.Module) -> dict[str, nn.Module]:
@@ -136,10 +167,19 @@ def mlps(module: nn.Module) -> Iterator[nn.Module]:
             yield from mlps(child)
 
 
-def is_plain_causal(model: Any) -> bool:
-    config = text_config(model.config)
-    has_window = getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None)
-    return predicts_next_token(model) and getattr(config, "is_causal", True) and not has_window
+def is_causal(backbone: Any) -> bool:
+    parts = (backbone.config, *attention_layers(backbone).values())
+    return all(getattr(part, "is_causal", True) for part in parts)
+
+
+def narrowest_window(config: Any) -> int | None:
+    return min(filter(None, (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))),
+               default=None)
+
+
+def narrows_a_given_mask(config: Any) -> bool:
+    """Before transformers 4.53, the layers of such a model add their window to a 4-D mask. Others take it as it is."""
+    return "hybrid" in (getattr(config, "cache_implementation", None) or "")
 
 
 def unusual_layer_types(config: Any) -> list[str]:

@@ -22,8 +22,9 @@ from deepspeed.runtime.hf_internals import models
 from deepspeed.runtime.hf_internals.attention import Pattern
 from deepspeed.utils import logger
 
+from . import one_graph
 from .exchange import HeadExchange
-from .kernels import VARLEN_ARGUMENTS, BlockMask, make_kernel
+from .kernels import VARLEN_ARGUMENTS, BlockMask, attend_to_one_document, make_kernel
 from .layout import Layout, SliceTag, gather_sequence, tag_of
 
 _seen_configs = WeakIdKeyDictionary()
@@ -89,6 +90,14 @@ def attend_with_own_mask(core: Callable, group: Any, module: nn.Module, qkv_BHsD
     return heads.to_slices(output_BShD).flatten(2), weights
 
 
+def attend_in_one_graph(core: Callable, module: nn.Module, qkv_BHsD: tuple, args: tuple, kwargs: dict) -> torch.Tensor:
+    """For a sequence that one_graph has found to be a single document, which needs no mask."""
+    heads = HeadExchange(one_graph.TRACE.group, qkv_BHsD[0].shape[1], qkv_BHsD[1].shape[1])
+    kwargs = {name: heads.own_heads(argument) for name, argument in kwargs.items() if name != "position_ids"}
+    layer, qkv_BhSD = _OwnHeads(module, heads), heads.to_heads(*qkv_BHsD)
+    return heads.to_slices(attend_to_one_document(core, one_graph.TRACE.kind, layer, qkv_BhSD, args, kwargs))
+
+
 def _at_whole_sequence_temperature(module: nn.Module, query_BHsD: torch.Tensor, offset: int) -> torch.Tensor:
     """The layer has scaled its queries by their places in the slice."""
     index = torch.arange(query_BHsD.shape[2], device=query_BHsD.device)
@@ -131,6 +140,10 @@ def mask_from_arguments(module: nn.Module, query_BHsD: torch.Tensor, own_mask: A
         unmasked = "attention_mask" in tag.made or "attention_mask" not in inputs
         gaps_split = unmasked and hf_attention.splits_at_gaps(module, kwargs)
         tag.layout = Layout.gather(tag.group, len(query_BHsD), kwargs["position_ids"], inputs, gaps_split=gaps_split)
+    if tag.layout.given_pattern is not None and not models.narrows_a_given_mask(config):
+        if implementation not in tag.masks:
+            tag.masks[implementation] = SequenceMask(tag.layout, tag.layout.given_pattern, implementation, name)
+        return tag.masks[implementation]
     untold = ["attention_chunk_size"] + ([] if hf_attention.tells_its_window(config, kwargs) else ["sliding_window"])
     if any(0 < (getattr(config, key, None) or 0) < tag.layout.length for key in untold):
         _refuse_unregistered(name)
@@ -157,15 +170,27 @@ def _refuse_unregistered(name: str) -> NoReturn:
                      "give it the whole sequence.")
 
 
-def _warn_if_given_a_slice(module: Any, query: torch.Tensor, key: torch.Tensor, positions: Any) -> None:
+def _tag_for(module: Any, query: torch.Tensor, key: torch.Tensor, kwargs: dict) -> SliceTag | None:
+    positions = kwargs.get("position_ids")
+    if tag := tag_of(positions) or (Route.claim and Route.claim(module, kwargs)):
+        return tag
+    if not torch.is_tensor(positions) or query.shape[2] != key.shape[2] or positions.is_meta or not positions.numel():
+        return None
+    if Route.find_slices is not None and (tag := Route.find_slices(module, positions)):
+        return tag
+    if not torch.compiler.is_compiling():
+        _warn_if_given_a_slice(module, positions)
+    return None
+
+
+def _warn_if_given_a_slice(module: Any, positions: torch.Tensor) -> None:
     """Looks at each model's first call only, since it waits for the device."""
     config = getattr(module, "config", None)
-    if isinstance(module, _OwnHeads) or not torch.is_tensor(positions) or not hasattr(
-            config, "__weakref__") or config in _seen_configs:
+    if not hasattr(config, "__weakref__") or config in _seen_configs:
         return
     _seen_configs[config] = True
     # Some models count from 2.
-    if query.shape[2] == key.shape[2] and positions.numel() and not positions.is_meta and positions[..., 0].min() > 2:
+    if positions[..., 0].min() > 2:
         logger.warning(
             f"{type(module).__name__} was given position_ids that start late, as a slice's do, but its model "
             "is not sequence-parallel and attends only within its input. For slices, pass that model to "
@@ -181,6 +206,8 @@ class Route:
     observer: Callable | None = None
     # Gives the tag for a layer of a model that was registered by name, until an engine has that model.
     claim: Callable[[nn.Module, dict], SliceTag | None] | None = None
+    # The same for a layer of any other model, if the ranks find that they have given it slices.
+    find_slices: Callable[[nn.Module, torch.Tensor], SliceTag | None] | None = None
 
     def __init__(self, implementation: str) -> None:
         self._function: Callable | None = None
@@ -195,22 +222,17 @@ class Route:
             route._function = hf_attention.registry()[implementation]
         return route
 
-    @classmethod
-    def open_all(cls) -> "dict[str, Route]":
-        """Another model that is given a loader's slice may use any implementation."""
-        return {name: cls.open(name) for name in list(hf_attention.registry()) if hf_attention.is_registered(name)}
-
     def _make(self, find_core: Callable[[], Callable]) -> Callable:
         implementation = self._implementation
 
         def attention(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, *args: Any,
                       **kwargs: Any) -> Any:
             core = find_core()
+            if one_graph.TRACE.group is not None and not isinstance(module, _OwnHeads):
+                return attend_in_one_graph(core, module, (query, key, value), args, kwargs), None
             if not isinstance(attention_mask, SequenceMask):
-                tag = tag_of(kwargs.get("position_ids")) or (Route.claim and Route.claim(module, kwargs))
-                if not tag or tag.group is None or isinstance(module, _OwnHeads):
-                    if not torch.compiler.is_compiling():
-                        _warn_if_given_a_slice(module, query, key, kwargs.get("position_ids"))
+                tag = None if isinstance(module, _OwnHeads) else _tag_for(module, query, key, kwargs)
+                if not tag or tag.group is None:
                     return core(module, query, key, value, attention_mask, *args, **kwargs)
                 attention_mask = mask_from_arguments(module, query, attention_mask, kwargs, tag, implementation)
             if Route.observer is not None:
@@ -218,3 +240,28 @@ class Route:
             return attend(core, module, (query, key, value), attention_mask, args, kwargs), None
 
         return attention
+
+
+class Routes:
+    """Holds routes open, until it is cleared or gone."""
+
+    _all: "weakref.WeakSet[Routes]" = weakref.WeakSet()
+
+    def __init__(self, *implementations: str) -> None:
+        self._held: dict[str, Route] = {}
+        self.open(*implementations)
+
+    def open(self, *implementations: str) -> None:
+        self._held.update({name: Route.open(name) for name in implementations if hf_attention.is_registered(name)})
+        self._all.add(self)
+
+    def clear(self) -> None:
+        self._held.clear()
+        self._all.discard(self)
+
+    @classmethod
+    def open_the_rest(cls) -> None:
+        """Another model that is given a loader's slice may use any implementation."""
+        for routes in list(cls._all):
+            if routes._held:
+                routes.open(*hf_attention.registry())

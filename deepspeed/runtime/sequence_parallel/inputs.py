@@ -4,12 +4,14 @@
 """Checks and completes the arguments of one forward on a slice."""
 
 import zlib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals.attention import Pattern
 
 from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
 from .loss import IGNORE_INDEX
@@ -19,7 +21,8 @@ LABEL_KEYS = ("labels", "shift_labels")
 # The engine's loader adds this key and LOSS_WEIGHT, which no model takes.
 WINDOW_PLACE = "window_place"
 _CHECKED = ("position_ids", "attention_mask", "seq_idx", *LABEL_KEYS)
-_ABSENT, _FITS, _MISFITS = range(3)
+_ABSENT, _FITS, _MISFITS, _FITS_AS_PAIRS = range(4)
+_REMARKS = {_MISFITS: " of another shape", _FITS_AS_PAIRS: " in 4 dimensions"}
 
 
 class WindowPlace(NamedTuple):
@@ -65,25 +68,27 @@ def positions_fit(value: Any, rows: int, length: int) -> bool:
 
 
 def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[str], *, gaps_split: bool,
-                    plain_causal: bool) -> Layout:
+                    is_causal: Callable[[], bool]) -> Layout:
     """Give `inputs` global positions and a mask for this slice alone, and work out the whole sequence's layout.
 
     Args:
         tag: the loader's, if the slice came from one.
         media: the keys of inputs such as images, which every rank must have whole.
         gaps_split: as for Layout, if the batch has no mask of its own.
-        plain_causal: the model has no pattern of its own that a 4-D mask would replace.
+        is_causal: whether the model is, which a 4-D mask must be too.
     """
     tokens = tokens_of(inputs)
     (rows, length), rank = tokens.shape[:2], dist.get_rank(group)
-    if plain_causal and torch.is_tensor(inputs.get("attention_mask")) and inputs["attention_mask"].ndim == 4:
-        inputs["attention_mask"] = _as_padding(inputs["attention_mask"], rows)
+    given = None
+    if torch.is_tensor(inputs.get("attention_mask")) and inputs["attention_mask"].ndim == 4:
+        given = Pattern("causal" if is_causal() else "all")
+        inputs["attention_mask"] = _as_padding(inputs["attention_mask"], rows, given)
     if is_per_token(inputs.get("attention_mask"), rows, length * dist.get_world_size(group)):
         inputs["attention_mask"] = own_slice(inputs["attention_mask"], group)
     if tag is not None and "attention_mask" in tag.made and inputs.get("attention_mask") is None:
         # The caller cannot know that the loader has padded its batch.
         inputs["attention_mask"] = tag.inputs["attention_mask"]
-    summary = _summarize(inputs, group, media, from_loader=tag is not None)
+    summary = _summarize(inputs, group, media, from_loader=tag is not None, has_pairs=given is not None)
     message = torch.tensor(summary, device="cpu")
     if inputs.get("position_ids") is None:
         inputs["position_ids"] = torch.arange(rank * length, (rank + 1) * length, device=tokens.device)[None]
@@ -102,6 +107,7 @@ def complete_inputs(inputs: dict, group: Any, tag: SliceTag | None, media: list[
                          positions,
                          inputs,
                          gaps_split=gaps_split and unmasked)
+    layout.given_pattern = given
     SliceTag(group, {}, layout=layout, model_is_checked=True).put_on(positions)
     return layout
 
@@ -113,18 +119,19 @@ def shift_across_slices(labels_Bs: torch.Tensor, group: Any) -> torch.Tensor:
     return torch.cat((labels_Bs[:, 1:], following_BR[:, dist.get_rank(group), None]), dim=1)
 
 
-def _as_padding(mask_BHQK: torch.Tensor, rows: int) -> torch.Tensor:
-    """The 2-D mask that means the same as a causal one with padding. Any other mask is returned as it is."""
+def _as_padding(mask_BHQK: torch.Tensor, rows: int, pattern: Pattern) -> torch.Tensor:
+    """The 2-D mask that means the same as `pattern` with padding. Any other mask is returned as it is."""
     if mask_BHQK.shape[2] != mask_BHQK.shape[3] or len(mask_BHQK) not in (1, rows):
         return mask_BHQK
     seen_BHQK = mask_BHQK == 0 if mask_BHQK.is_floating_point() else mask_BHQK.bool()
     real_B11K = seen_BHQK[:, :1, -1:]
-    is_causal = torch.equal(seen_BHQK, real_B11K.expand_as(seen_BHQK).tril())
+    wanted_BHQK = real_B11K.expand_as(seen_BHQK)
+    fits = torch.equal(seen_BHQK, wanted_BHQK.tril() if pattern.kind == "causal" else wanted_BHQK)
     is_biased = mask_BHQK.is_floating_point() and bool((~seen_BHQK & (mask_BHQK > -1e3)).any())
-    return real_B11K[:, 0, 0].expand(rows, -1) if is_causal and not is_biased else mask_BHQK
+    return real_B11K[:, 0, 0].expand(rows, -1) if fits and not is_biased else mask_BHQK
 
 
-def _summarize(inputs: dict, group: Any, media: list[str], *, from_loader: bool) -> _Summary:
+def _summarize(inputs: dict, group: Any, media: list[str], *, from_loader: bool, has_pairs: bool) -> _Summary:
     tokens = tokens_of(inputs)
     rows, length = tokens.shape[:2]
 
@@ -132,6 +139,8 @@ def _summarize(inputs: dict, group: Any, media: list[str], *, from_loader: bool)
         value = inputs.get(key)
         if value is None:
             return _ABSENT
+        if has_pairs and key == "attention_mask" and value.shape == (rows, length):
+            return _FITS_AS_PAIRS
         fits = positions_fit(value, rows, length) if key == "position_ids" else is_per_token(value, rows, length)
         return _FITS if fits and (key == "position_ids" or value.ndim == 2) else _MISFITS
 
@@ -155,10 +164,10 @@ def _refuse_misfits(slices: list[_Summary]) -> None:
     if len({row.media_shapes for row in slices}) > 1 and len({row.states for row in slices}) == 1:
         raise ValueError("Sequence-parallel ranks were given images or other media of different shapes. Give every "
                          "rank those of the whole sequence, as the loader does.")
-    described = "; ".join(", ".join(
-        [f"rank {rank}: {row.rows} x {row.length} tokens"] +
-        [key + " of another shape" * (row.state_of(key) == _MISFITS) for key in _CHECKED if row.state_of(key)])
-                          for rank, row in enumerate(slices))
+    described = "; ".join(
+        ", ".join([f"rank {rank}: {row.rows} x {row.length} tokens"] +
+                  [key + _REMARKS.get(row.state_of(key), "") for key in _CHECKED if row.state_of(key)])
+        for rank, row in enumerate(slices))
     raise ValueError(f"Sequence-parallel ranks need slices of one shape, each with the same inputs and one value per "
                      f"token in each ({described}). Pad the sequence to a multiple of {len(slices)} tokens, and its "
                      f"labels with {IGNORE_INDEX}, before slicing both. Mark packed documents with position_ids, not "

@@ -58,6 +58,8 @@ class Layout:
         self.group, self.position_ids, self.valid_BS = group, position_ids, valid_BS
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self.length = valid_BS.shape[1]
+        # That of a 4-D mask in the batch, which takes the place of the model's own, window and all.
+        self.given_pattern: Pattern | None = None
         self.index_BS = torch.arange(self.length).expand_as(valid_BS)
         # The latest real token before each token, or -1.
         before_BS = torch.where(valid_BS, self.index_BS, -1).cummax(1).values.roll(1, 1)

@@ -61,6 +61,7 @@ def sequence_parallel_log_probs(model: nn.Module,
         group = attached.settings.group
         if group is not None and not attached.takes_for_slice(language_model, batch, weight=batch.get(LOSS_WEIGHT)):
             group = None
+        stack.enter_context(attached.guard.guarding())
         # Inside the model's forward, since an engine sets up backward on what that returns.
         score = functools.partial(torch.compiler.disable(_score, recursive=False), attached, _targets(batch, group),
                                   temperature)

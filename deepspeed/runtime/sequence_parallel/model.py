@@ -18,14 +18,15 @@ from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils import log_dist_once
 
-from . import refusals
-from .attention import Route, SequenceMask
+from . import one_graph, refusals
+from .attention import Routes, SequenceMask
 from .config import Memory
+from .forward_guard import ForwardGuard
 from .inputs import WINDOW_PLACE, LABEL_KEYS, WindowPlace, complete_inputs, is_per_token, tag_in, tokens_of
 from .layout import Layout, SliceTag, gather_sequence, own_slice, tag_of
 from .loss import LOSS_WEIGHT, weighted
 from .model_loss import ModelLoss, loss_of, mean_over_ranks, with_loss, zero_without_labels
-from .patches import Patched, patch_method
+from .patches import Patched, TracedPatch, patch_method
 from .savings import Savings
 from .whole_sequence import gather_router_logits, rotary_for_whole_length
 
@@ -75,17 +76,19 @@ class SequenceParallelModel:
         self.scores_sequences = False
         self.savings = Savings(self.path, settings.memory)
         self._backbone = self.path[-1]
+        self._layers = set(model.modules())
         self._parameters = {part: models.forward_parameters(part) for part in self.path}
-        self._routes = {} if settings.group is None else Route.open_all()
+        self._routes = Routes()
+        if settings.group is not None:
+            self._routes.open(hf_attention.implementation(self._backbone.config) or "")
         self._checked: set[str] = set()
         self._current: _Forward | None = None
         self._unsliced = False
 
-        self._undo = [patch_method(part, "forward", functools.partial(self._forward, part)) for part in self.path]
-        self._undo.append(self.savings.remove)
-        if models.rope_depends_on_length(self._backbone.config):
-            rotaries = filter(models.is_rotary_embedding, self._backbone.modules())
-            self._undo += [patch_method(rotary, "forward", self._rotary) for rotary in rotaries]
+        varies = models.rope_depends_on_length(self._backbone.config)
+        rotaries = filter(models.is_rotary_embedding, self._backbone.modules()) if varies else ()
+        self.guard = ForwardGuard(self.path, self._forward, self._traced, dict.fromkeys(rotaries, self._rotary))
+        self._undo = [self.guard.remove, self.savings.remove]
         if hasattr(type(model), "generate"):
             self._undo.append(patch_method(model, "generate", self._call_unsliced))
         self._wrap_loss_function()
@@ -94,11 +97,16 @@ class SequenceParallelModel:
         """Again before each forward, since a script may set its own at any time."""
         model = self.path[0]
         if models.predicts_next_token(model) and not isinstance(original := model.loss_function, Patched):
-            self._undo.append(models.swap_loss_function(model, Patched(lambda: original, self._loss_function)))
+            patched = TracedPatch(lambda: original, self._loss_function, functools.partial(one_graph.loss, original))
+            self._undo.append(models.swap_loss_function(model, patched))
 
     @classmethod
     def of(cls, model: Any) -> "SequenceParallelModel | None":
         return cls._attached[model]() if model in cls._attached else None
+
+    @classmethod
+    def has_layer(cls, layer: Any) -> bool:
+        return any(layer in attached._layers for reference in cls._attached.values() if (attached := reference()))
 
     @classmethod
     def settings_in(cls, group: Any) -> Settings:
@@ -161,6 +169,19 @@ class SequenceParallelModel:
         output = run({**inputs, "return_dict": True})
         return output.to_tuple() if hasattr(output, "to_tuple") else output
 
+    def _traced(self, part: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        """In the place of _forward under torch.compile(fullgraph=True)."""
+        inputs = {**dict(zip(self._parameters[part], args, strict=False)), **kwargs}
+        if self._current is not None or self.settings.group is None:
+            # Only a part of the model is compiled, or only the loss is weighted. Both need the host.
+            return self._forward(part, forward, *args, **kwargs)
+        if (self._unsliced or one_graph.TRACE.group is not None or tokens_of(inputs) is None
+                or not self.takes_for_slice(part, inputs, weight=inputs.get(LOSS_WEIGHT))):
+            return forward(*args, **kwargs)
+        is_bypassed = part is not self.path[0] and self.guard.is_replaced(self.path[0])
+        return one_graph.forward_on_slice(self.path, self.settings.group, forward, inputs,
+                                          "a forward that was replaced after registering" if is_bypassed else "")
+
     @torch.compiler.disable(recursive=False)
     def _weighted(self, forward: Callable, weight: Any, inputs: dict) -> Any:
         self._wrap_loss_function()
@@ -218,7 +239,7 @@ class SequenceParallelModel:
                                  tag,
                                  media,
                                  gaps_split=hf_attention.splits_at_gaps(backbone, inputs),
-                                 plain_causal=models.is_plain_causal(self.path[0]))
+                                 is_causal=functools.partial(models.is_causal, backbone))
         left_padded = not bool((layout.valid_BS[:, :-1] >= layout.valid_BS[:, 1:]).all())
         if not own_positions and models.numbers_tokens_itself(backbone, padded=left_padded):
             raise ValueError(f"{type(part).__name__} numbers its tokens in a way of its own, which it cannot do on a "
@@ -247,7 +268,7 @@ class SequenceParallelModel:
     def _running(self, current: _Forward) -> ExitStack:
         implementation: Any = hf_attention.implementation(self._backbone.config)
         refusals.refuse_unwrapped_implementation(implementation, type(current.entry).__name__)
-        self._routes[implementation] = Route.open(implementation)
+        self._routes.open(implementation)
         with ExitStack() as stack:
             stack.enter_context(hf_attention.masks_made_by(implementation, self._make_mask))
             if implementation not in self._checked:
@@ -262,7 +283,10 @@ class SequenceParallelModel:
         if self._current is None or not any(config is part.config for part in self.path):
             return None
         implementation: Any = hf_attention.implementation(self._backbone.config)
-        return SequenceMask(self._current.layout, hf_attention.read_pattern(mask_function), implementation,
+        layout = self._current.layout
+        # Flash attention takes no 4-D mask, and its layers keep their windows.
+        given = layout.given_pattern if hf_attention.mask_kind(implementation) != "flash" else None
+        return SequenceMask(layout, given or hf_attention.read_pattern(mask_function), implementation,
                             type(self._current.entry).__name__)
 
     @torch.compiler.disable(recursive=False)

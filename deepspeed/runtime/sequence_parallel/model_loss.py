@@ -37,6 +37,7 @@ class ModelLoss:
         self._labels: Any = inputs.get("labels")
         self._whole = self._labels is not None and (weight is not None or not self._given_shifted)
         self._pending = shifts and self._labels is not None
+        self.used_loss_function = False
         if self._pending and not self._given_shifted:
             inputs["shift_labels"] = shift_across_slices(inputs["labels"], group)
         if self._whole and weight is None:
@@ -63,8 +64,15 @@ class ModelLoss:
         self._pending &= self._whole
 
     def finish(self, output: Any, forward: Callable, name: str) -> Any:
-        if self._pending and not models.may_read_shift_labels(
-                forward, written_for_shards=self._given_shifted and not self._whole):
+        if self._pending and not self._given_shifted and (results := self._per_token_results(output)):
+            raise RuntimeError(
+                f"{name} returns {', '.join(results)} for the tokens of its slice alone, and its caller passed no "
+                "shift_labels, so it would take them for the whole sequence's, as TRL's DPO and KTO trainers do. "
+                "Train without sequence parallelism, or use deepspeed.sequence_parallel_log_probs.")
+        if self._pending and not models.may_read_shift_labels(forward,
+                                                              written_for_shards=self._given_shifted
+                                                              and not self._whole,
+                                                              used_loss_function=self.used_loss_function):
             raise RuntimeError(f"{name} did not compute its loss with a loss_function that takes shift_labels, so its "
                                "labels cannot be shifted across slices. Call it without labels, compute the loss from "
                                "its logits, and pass that to deepspeed.sequence_parallel_loss.")
@@ -76,6 +84,14 @@ class ModelLoss:
             loss = whole_loss(loss_of(output), self._counted, self._group)
         mark_beside(loss, output.get("logits") if isinstance(output, Mapping) else None)
         return with_loss(output, weighted(loss, None if self._summed else self._weight))
+
+    def _per_token_results(self, output: Any) -> list[str]:
+        rows, length = self._labels.shape
+        return [
+            key for key, value in (output.items() if isinstance(output, Mapping) else ())
+            if torch.is_tensor(value) and value.is_floating_point() and value.shape in ((rows, length),
+                                                                                        (rows, length - 1))
+        ]
 
 
 def loss_of(output: Any) -> torch.Tensor:
@@ -96,6 +112,8 @@ def mean_over_ranks(loss: torch.Tensor, group: Any) -> torch.Tensor:
 @torch.compiler.disable(recursive=False)
 def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:
     """Call a model's loss_function, and give 0 for a slice with no labels where a mean gives NaN."""
+    if current is not None:
+        current.used_loss_function = True
     if "shift_labels" not in inspect.signature(loss_function).parameters:
         if current is not None and kwargs.get("shift_labels") is not None:
             current.trust_own_function()

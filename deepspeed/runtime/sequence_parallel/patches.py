@@ -4,11 +4,14 @@
 """Replaces methods on single modules, in a way that copies of them do not inherit."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
+
+from . import one_graph
 
 
 class Patched:
@@ -36,19 +39,52 @@ class Patched:
         return tuple.__getitem__, ((self.__wrapped__, ), 0)
 
 
-def patch_method(module: nn.Module, name: str, around: Callable) -> Callable[[], None]:
-    """Returns the function that undoes it. Unlike a hook, this also sees callers such as peft that call forward."""
+class TracedPatch(Patched):
+    """Calls `traced(*args, **kwargs)` in its place where torch.compile must not break its graph."""
+
+    def __init__(self, find_original: Callable[[], Callable], around: Callable, traced: Callable) -> None:
+        super().__init__(find_original, around)
+        self._traced = traced
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() and one_graph.is_wanted():
+            return self._traced(*args, **kwargs)
+        # torch.compile cannot resume in a try block, so it leaves this frame alone and keeps no variants of it.
+        try:
+            return Patched.__call__(self, *args, **kwargs)
+        finally:
+            pass
+
+
+def patch_method(module: nn.Module, name: str, around: Callable, traced: Callable | None = None) -> Callable[[], None]:
+    """Returns the function that undoes it. Unlike a hook, this also sees callers such as peft that call forward.
+
+    Args:
+        traced: takes the place of `around` under torch.compile(fullgraph=True).
+    """
     own = vars(module).get(name)
-    # Looked up at each call, since libraries of fused kernels replace the class's method at any time.
-    patched = Patched(lambda: own or getattr(type(module), name).__get__(module), around)
+
+    def find_original() -> Callable:
+        # Looked up at each call, since libraries of fused kernels replace the class's method at any time.
+        return own or getattr(type(module), name).__get__(module)
+
+    def original(*args: Any, **kwargs: Any) -> Any:
+        return getattr(type(module), name)(module, *args, **kwargs) if own is None else own(*args, **kwargs)
+
+    patched = Patched(find_original, around) if traced is None else TracedPatch(find_original, around,
+                                                                                functools.partial(traced, original))
     vars(module)[name] = patched
 
     def undo() -> None:
         # Whatever has wrapped the patch since then still calls it.
-        patched._around = lambda original, *args, **kwargs: original(*args, **kwargs)
+        vars(patched).update(_around=call_original, _traced=original)
         if vars(module).get(name) is patched:
             del vars(module)[name]
             if own is not None:
                 vars(module)[name] = own
 
     return undo
+
+
+def call_original(original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)

@@ -3,7 +3,6 @@
 # DeepSpeed Team
 """Decides which models are sequence-parallel: the one that is registered, or the one that an engine trains."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,10 +11,10 @@ from torch import nn
 
 from deepspeed.runtime.hf_internals import models
 from deepspeed.sequence.layer import register_all_to_all_group
-from deepspeed.utils import log_dist_once
 
 from . import parallel_state_sp
-from .attention import Route
+from .attention import Route, Routes
+from .hand_slices import HandSlices
 from .layout import SliceTag
 from .model import SequenceParallelModel, Settings
 from .refusals import refuse_virtual_tokens
@@ -26,22 +25,19 @@ class Registration:
     """What register_with_transformers was last told. A name is not a model yet, so this waits for an engine."""
     settings: Settings
     config: Any
-    routes: dict[str, Route]
+    routes: Routes
 
     def claim_layer(self, module: nn.Module, kwargs: dict) -> SliceTag | None:
         """Without an engine, the model being trained is known only by its name and its mode."""
         name = getattr(getattr(module, "config", None), "_name_or_path", None)
         if self is not latest() or not name or name != self.config._name_or_path or kwargs.get("position_ids") is None:
             return None
-        if module.training:
-            return SliceTag(self.settings.group, {})
-        if not self.settings.disable_in_eval:
-            log_dist_once(
-                f"{name} runs without sequence parallelism here, since no engine has it yet. That is right for a "
-                "whole sequence. For slices, pass the model itself to register_with_transformers.",
-                ranks=[0],
-                level=logging.WARNING)
-        return None
+        return SliceTag(self.settings.group, {}) if module.training else None
+
+    def takes_whole_sequences(self, layer: nn.Module) -> bool:
+        """A sequence-parallel model's layer comes without its mask only then."""
+        is_off = self.settings.disable_in_eval and not layer.training
+        return self is not latest() or is_off or SequenceParallelModel.has_layer(layer)
 
 
 _latest: Registration | None = None
@@ -52,15 +48,16 @@ def latest() -> Registration | None:
     return _latest if _latest and _latest.settings.group is parallel_state_sp._SEQUENCE_PARALLEL_GROUP else None
 
 
-def register(model: Any, config: Any, **options: Any) -> None:
+def register(model: Any, config: Any, implementation: str, **options: Any) -> None:
     """`model` is a module, or whatever else named `config`."""
     global _latest
     registration = Registration(Settings(parallel_state_sp.get_sequence_parallel_group(), **options), config,
-                                Route.open_all())
+                                Routes(implementation))
     register_all_to_all_group(registration.settings.group)
     attached = attach_to(model, registration.settings, config) if isinstance(model, nn.Module) else []
     _latest = registration
     Route.claim = None if attached else registration.claim_layer
+    Route.find_slices = HandSlices(registration.settings.group, registration.takes_whole_sequences).find
 
 
 def language_models(root: nn.Module, config: Any = None) -> list[Any]:
@@ -82,7 +79,15 @@ def attach_to(root: nn.Module, settings: Settings, config: Any = None) -> list[S
     if settings.group is not None:
         refuse_virtual_tokens(root)
         register_all_to_all_group(settings.group)
-    return [SequenceParallelModel.attach(model, settings) for model in language_models(root, config)]
+    return _guarded_at(root,
+                       [SequenceParallelModel.attach(model, settings) for model in language_models(root, config)])
+
+
+def _guarded_at(root: nn.Module, attached: list[SequenceParallelModel]) -> list[SequenceParallelModel]:
+    """peft calls a model's forward by name, so a new forward has to be noticed in the call of `root`."""
+    for model in attached:
+        model.guard.watch(root)
+    return attached
 
 
 def attach_registered(root: nn.Module, *, has_mpu: bool, trains: bool) -> list[SequenceParallelModel]:
@@ -90,7 +95,7 @@ def attach_registered(root: nn.Module, *, has_mpu: bool, trains: bool) -> list[S
     inside = list(models.outermost_models(root))
     if attached := list(filter(None, map(SequenceParallelModel.of, inside))):
         refuse_virtual_tokens(root)
-        return attached
+        return _guarded_at(root, attached)
     if (registration := latest()) is None:
         return []
     is_the_one = trains and Route.claim is not None and any(model.config.model_type == registration.config.model_type

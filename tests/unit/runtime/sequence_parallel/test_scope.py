@@ -5,7 +5,9 @@
 
 import copy
 import io
+import os
 import types
+from unittest import mock
 
 import peft
 import pytest
@@ -140,13 +142,6 @@ class TestOtherModels(DistributedTest):
         with pytest.raises(ValueError, match="LlamaAttention was given a slice"):
             tiny_model("llama", rope_parameters=rope).to(device())(**mine)
 
-    def test_a_reference_model_that_is_sliced_for_by_hand_gets_a_warning(self, interface):
-        engine, _ = start(tiny_model(), interface)
-        reference = tiny_model().to(device())
-        with logged_warnings() as warnings:
-            scripts.all_hand_sliced(reference, random_batch(0))
-        assert sum("not sequence-parallel" in text for text in warnings) == dist.get_rank()
-
     @pytest.mark.parametrize("kind", ["llava", "gemma3"])
     def test_a_vision_tower_and_an_image_across_the_border(self, interface, kind):
         batch = random_batch(0, length=23)
@@ -167,6 +162,55 @@ class TestOtherModels(DistributedTest):
         prompt = {key: own_batch()[key] for key in ("input_ids", "attention_mask")}
         options = dict(max_new_tokens=4, do_sample=False, use_cache=use_cache)
         assert torch.equal(engine.module.generate(**prompt, **options), plain.generate(**prompt, **options))
+
+
+def logits_of_a_slice(model, batch):
+    return model(**{key: scripts.my_slice(batch[key]) for key in ("input_ids", "position_ids")}).logits
+
+
+class TestSlicesCutByHand(DistributedTest):
+    """On 0.20.3 every model in the process took them."""
+
+    @pytest.mark.world_size([2, 4])
+    def test_a_reference_model_and_a_teacher_of_whole_sequences(self):
+        # Every slice of the first batch is a document, and some of the second are.
+        batches = [packed_batch(0, [6] * 4), packed_batch(1, [6, 11, 7]), random_batch(2)]
+        reference, teacher = (tiny_model().to(device()).eval() for _ in range(2))
+        want = [reference(**batch).logits for batch in batches]
+        own = random_batch(dist.get_rank())
+        own_logits = teacher(**own).logits
+        engine, _ = start(tiny_model(), "adapter")
+        with logged_warnings() as warnings:
+            for batch, logits in zip(batches, want, strict=True):
+                torch.testing.assert_close(teacher(**own).logits, own_logits, rtol=0, atol=0)
+                got = logits_of_a_slice(reference, batch)
+                torch.testing.assert_close(got, scripts.my_slice(logits), rtol=1e-4, atol=1e-4)
+        assert ["is given slices" in text for text in warnings] == [True] * (dist.get_rank() == 0)
+
+    def test_a_model_registered_by_name_in_eval_mode_without_an_engine(self, tmp_path):
+        folder, batch = str(saved(tiny_model(), tmp_path)), random_batch(0)
+        want = tiny_model().to(device())(**batch).logits
+        UlyssesSPAttentionHF.register_with_transformers(folder, "sdpa", 2, 1)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device())
+        torch.testing.assert_close(logits_of_a_slice(model, batch), scripts.my_slice(want))
+
+    def test_a_first_rank_that_is_alone_goes_on_and_a_late_slice_is_refused(self):
+        os.environ["DS_LONE_RANK_TIMEOUT"] = "0.2"
+        reference, batch = tiny_model().to(device()), random_batch(0)
+        want = reference(**batch).logits
+        engine, _ = start(tiny_model(), "adapter")
+        if dist.get_rank() == 0:
+            torch.testing.assert_close(logits_of_a_slice(reference, batch), scripts.my_slice(want))
+        dist.barrier()
+        if dist.get_rank() == 1:
+            with pytest.raises(RuntimeError, match="another rank has stopped waiting.*register_with_transformers"):
+                logits_of_a_slice(reference, batch)
+
+    def test_under_the_block_there_is_a_warning(self):
+        engine, _ = start(tiny_model(), "block")
+        with logged_warnings() as warnings:
+            scripts.all_hand_sliced(tiny_model().to(device()), random_batch(0))
+        assert sum("not sequence-parallel" in text for text in warnings) == dist.get_rank()
 
 
 class TestEvaluation(DistributedTest):
@@ -217,6 +261,16 @@ class TestRegistering(DistributedTest):
         got = model(**{key: scripts.my_slice(tensor) for key, tensor in batch.items()}).logits
         torch.testing.assert_close(got, scripts.my_slice(want))
 
+    def test_only_the_named_attention_is_wrapped(self):
+        functions, name = transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS, "kernels-community/flash-attn2"
+        sdpa, kernel = functions["sdpa"], functions["flash_attention_2"]
+        model = types.SimpleNamespace(config=tiny_config())
+        model.config._attn_implementation = name
+        with mock.patch.object(transformers.modeling_flash_attention_utils, "lazy_import_flash_attention",
+                               lambda name: functions.register(name, kernel)):
+            UlyssesSPAttentionHF.register_with_transformers(model, name, 2, 1)
+        assert functions["sdpa"] is sdpa and functions[name] is not kernel
+
     def test_an_old_engine_that_is_destroyed_late(self):
         batch, model = random_batch(0), tiny_model()
         first, second = (scripts.ulysses_engine(model, engine_config(0)) for _ in range(2))
@@ -229,7 +283,8 @@ class TestRegistering(DistributedTest):
         engine = scripts.block_engine(model, stage=0)
         scripts.through_the_block(engine, random_batch(0))
         engine.destroy()
-        assert functions["sdpa"] is sdpa and not {"forward", "generate", "_loss_function"} & vars(model).keys()
+        assert functions["sdpa"] is sdpa and not {"forward", "generate", "_loss_function", "_call_impl"
+                                                  } & vars(model).keys()
 
     def test_a_second_engine_without_the_block_averages_over_all_ranks(self):
         batches = [random_batch(seed) for seed in range(2)]

@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """A script that slices its batch by hand and reads `.loss`."""
 
+import functools
+
 import peft
 import pytest
 import torch
@@ -197,6 +199,17 @@ class TestExact(DistributedTest):
         engine = scripts.ulysses_engine(tiny_model(sliding_window=None), engine_config(0))
         assert_same_step(engine_step(engine, batches, script), want)
 
+    def test_a_causal_mask_of_pairs_replaces_a_window_as_on_one_device(self):
+
+        def mask(length):
+            return torch.full((1, 1, length, length), torch.finfo(torch.float32).min, device=device()).triu(1)
+
+        batches = [random_batch(0)]
+        want = plain_step(tiny_model("mistral", sliding_window=4), [dict(batches[0], attention_mask=mask(24))])
+        engine = scripts.ulysses_engine(tiny_model("mistral", sliding_window=4), engine_config(0))
+        script = functools.partial(scripts.all_hand_sliced, functools.partial(engine, attention_mask=mask(12)))
+        assert_same_step(engine_step(engine, batches, lambda _, batch: script(batch)), want)
+
     def test_compiled(self):
         batches = [packed_batch(0, [5, 12, 7])]
         want = plain_step(keeping_documents_apart(tiny_model()), batches)
@@ -247,8 +260,8 @@ class TestRefused(DistributedTest):
         with pytest.raises(ValueError, match="cu_seq_lens_q must.*whole sequence, not of a slice"):
             engine(my_slice(random_batch(0)["input_ids"]), cu_seq_lens_q=torch.tensor([0, 12]))
 
-    def test_a_causal_mask_that_would_replace_a_window(self):
+    def test_a_mask_of_pairs_on_one_rank_only(self):
         engine = scripts.ulysses_engine(tiny_model("mistral", sliding_window=4), engine_config(0))
         mask = torch.ones(1, 1, 12, 12, dtype=torch.bool, device=device()).tril()
-        with pytest.raises(ValueError, match="not with a 4-D mask"):
-            engine(my_slice(random_batch(0)["input_ids"]), attention_mask=mask)
+        with pytest.raises(ValueError, match="rank 1: 1 x 12 tokens, attention_mask in 4 dimensions"):
+            engine(my_slice(random_batch(0)["input_ids"]), attention_mask=mask if dist.get_rank() else mask[:, 0, -1])

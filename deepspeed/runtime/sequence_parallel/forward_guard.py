@@ -1,0 +1,126 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Keeps the patches on a model's forward in effect when a library such as Liger assigns another forward.
+
+A new forward that calls the patched one is left outside it, since it may be what cuts the slices. One that goes
+straight to the model's parts is stopped there, and run again inside the patch.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from .inputs import tokens_of
+from .patches import call_original, patch_method
+
+
+class _Bypassed(BaseException):
+    """No Exception, so that the new forward does not catch it."""
+
+
+class ForwardGuard:
+    """
+    Args:
+        path: from a model to its backbone.
+        around, traced: as for patch_method, with the part as their first argument.
+        inner: other modules, each with a patch that may run twice.
+    """
+
+    def __init__(self, path: list[Any], around: Callable, traced: Callable, inner: dict[nn.Module, Callable]) -> None:
+        self._path, self._around, self._inner = path, around, inner
+        self._undo = [
+            patch_method(part, "forward", functools.partial(self._enter, part), functools.partial(traced, part))
+            for part in path
+        ]
+        self._undo += [patch_method(module, "forward", patch) for module, patch in inner.items()]
+        self._ours = {module: vars(module)["forward"] for module in (*path, *inner)}
+        self._bypassing: dict[nn.Module, Callable] = {}
+        self._watched: set[nn.Module] = set()
+        self._is_guarding = False
+        # The part whose new forward is on trial, and those whose patch is running around a new forward.
+        self._on_trial: nn.Module | None = None
+        self._covered: set[nn.Module] = set()
+        self.watch(*path)
+
+    def watch(self, *modules: nn.Module) -> None:
+        """Look for new forwards at each call of these. A hook would come after torch has fetched the forward."""
+        for module in set(modules) - self._watched:
+            self._undo.append(patch_method(module, "_call_impl", functools.partial(self._call, module), call_original))
+        self._watched.update(modules)
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def is_replaced(self, module: nn.Module) -> bool:
+        return module.__dict__.get("forward") is not self._ours[module]
+
+    @torch.compiler.disable
+    def guarding(self, called: nn.Module | None = None, kwargs: dict | None = None) -> ExitStack:
+        if self._on_trial is not None and called in self._path[self._path.index(self._on_trial) + 1:]:
+            raise _Bypassed
+        with ExitStack() as stack:
+            if not self._is_guarding:
+                self._is_guarding = True
+                stack.callback(setattr, self, "_is_guarding", False)
+                for module in filter(self.is_replaced, self._ours):
+                    if called in self._path and module in self._path[:self._path.index(called)]:
+                        _refuse_if_running(module, kwargs or {})
+                    patch = self._inner.get(module) or functools.partial(self._try, module)
+                    stack.callback(patch_method(module, "forward", patch))
+            return stack.pop_all()
+
+    @torch.compiler.disable(recursive=False)
+    def _call(self, module: nn.Module, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        with self.guarding(module, kwargs):
+            return call(*args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _enter(self, part: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if self._on_trial not in (None, part):
+            raise _Bypassed
+        self._on_trial = None
+        return forward(*args, **kwargs) if part in self._covered else self._around(part, forward, *args, **kwargs)
+
+    @torch.compiler.disable(recursive=False)
+    def _try(self, part: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        if self._on_trial not in (None, part):
+            raise _Bypassed
+        # TRL sends other methods through forward, for its hooks.
+        if not torch.is_tensor(args[0] if args else tokens_of(kwargs)) and tokens_of(kwargs) is None:
+            return forward(*args, **kwargs)
+        if self._bypassing.get(part) != getattr(forward, "__func__", forward):
+            self._on_trial = part
+            try:
+                output = forward(*args, **kwargs)
+                if self._on_trial is None:
+                    return output
+                del output
+            except _Bypassed:
+                pass
+            finally:
+                self._on_trial = None
+            self._bypassing[part] = getattr(forward, "__func__", forward)
+        self._covered.add(part)
+        try:
+            return self._around(part, forward, *args, **kwargs)
+        finally:
+            self._covered.discard(part)
+
+
+def _refuse_if_running(model: nn.Module, passed_on: dict) -> None:
+    """A new forward that was called by name is already past the place where its labels would be shifted."""
+    code, frame = getattr(model.forward, "__code__", None), inspect.currentframe()
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    variables = {} if frame is None else {**frame.f_locals, **passed_on}
+    if variables.get("labels") is not None and variables.get("shift_labels") is None:
+        raise RuntimeError(
+            f"The forward of {type(model).__name__} was replaced after it became sequence-parallel, and "
+            "then called as model.forward(...). Call model(...), or replace it before registering.")
