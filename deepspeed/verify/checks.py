@@ -4,6 +4,7 @@
 """Runs the trials for one model, and compares what the ranks did with plain PyTorch in this process."""
 
 import copy
+import dataclasses
 import math
 import tempfile
 from collections.abc import Callable, Iterable
@@ -12,16 +13,20 @@ from typing import Any
 
 import torch
 
-from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.hf_internals import models, small_configs
 
 from . import batches as made
 from .oracle import (FLOOR, LEARNING_RATE, TOLERANCE, Step, Weights, labelled_tokens, model_loss, plain_step,
                      relative_errors, token_mean, whole_weights)
+from .precision import MARGIN, Errors, Precision, limits, needs_16_bits
 from .ranks import Ranks, Stop
 from .report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check, Report
 from .settings import Settings
-from .small_model import CannotBuild, Loader, describe, write_small_model
+from .small_model import CannotBuild, Loader, describe, round_small_model, write_small_model
 from .trial import Trial, run_trial
+
+# Under a wider limit, a halved gradient would pass.
+_BLIND = 0.5
 
 
 def verify(config: Any,
@@ -53,6 +58,7 @@ class _Comparison:
 
     def __init__(self, trial: Trial, config: Any, seed: int, report: Report) -> None:
         self._trial, self._seed, self._report = trial, seed, report
+        self._losses: dict[str, Callable] = dict.fromkeys(made.KINDS, model_loss)
         # Flex attention takes no narrower heads.
         head_width = 8 if report.backend == "gloo" else 16
         self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
@@ -60,11 +66,15 @@ class _Comparison:
         trial.prepare(self._model)
         text = models.text_config(self._model.config)
         default = self._model.config._attn_implementation
-        if trial.attention is None and default == "eager" and getattr(self._model, "_supports_flex_attn", False):
+        self._default_attention = None
+        if default == "eager" and getattr(self._model, "_supports_flex_attn", False):
             if report.backend != "gloo":
-                trial.attention = "flex_attention"
-            elif report.sp_size > 1:
+                self._default_attention = "flex_attention"
+            elif report.sp_size > 1 and trial.attention is None:
                 report.notes.append("This model has no sdpa, so it can be checked under SP only on GPUs.")
+        trial.attention = trial.attention or self._default_attention
+        if needs_16_bits(trial.attention):
+            report.notes.append(f"The steps in fp32 ran with {self._default_attention or default}.")
         report.small_model = (
             f"{self._model.num_parameters():,} parameters, "
             f"{getattr(text, 'num_hidden_layers', '?')} layers, {trial.attention or default} attention")
@@ -92,35 +102,110 @@ class _Comparison:
         ]
 
     def run(self, ranks: Ranks) -> None:
+        trial, report = self._trial, self._report
+        wanted, untried = self._references()
+        if not wanted:
+            report.checks.append(Check("build", UNBUILT, reason=untried[0].reason))
+            return
+        flash = needs_16_bits(trial.attention)
+        in_fp32 = dataclasses.replace(trial, attention=self._default_attention) if flash else trial
+        checks = self._round(ranks, in_fp32, wanted, Errors(TOLERANCE, TOLERANCE), untried)
+        if flash and checks[0].result == REFUSED:
+            report.notes.append(f"It could not run in fp32, without {trial.attention}. {checks[0].reason}")
+            checks = []
+        report.checks += checks
+        # A set-up that stopped would only stop again.
+        if trial.settings.precision is not None and (not checks or checks[-1].name == "save"):
+            for check in self._round_in_16_bits(ranks, trial.settings.precision, list(wanted)):
+                report.checks.append(dataclasses.replace(check, name=f"{trial.settings.precision.name} {check.name}"))
+
+    def _references(self) -> tuple[dict[str, Step], list[Check]]:
+        """The right step for each kind of batch, and the kinds that have none."""
+        wanted, untried = {}, []
+        for kind in made.KINDS:
+            try:
+                if kind == "packed":
+                    self._losses[kind] = self._packed_loss(copy.deepcopy(self._model),
+                                                           self._batches(self._model, kind)[0])
+                wanted[kind] = self._plain(copy.deepcopy(self._model), kind)
+            except Exception as error:
+                reason = f"Plain PyTorch fails on a {kind} batch. {describe(error)}"
+                untried.append(Check(kind, NOT_TRIED, reason=reason))
+        return wanted, untried
+
+    def _round(self, ranks: Ranks, trial: Trial, wanted: dict[str, Step], limit: Errors,
+               untried: list[Check]) -> list[Check]:
         load: list[Check] = []
         steps: list[Check] = []
         save: list[Check] = []
-        for kind in made.KINDS:
-            batches = self._batches(self._model, kind)
-            try:
-                want = self._plain(kind, batches)
-            except Exception as error:
-                steps.append(Check(kind, NOT_TRIED,
-                                   reason=f"Plain PyTorch fails on a {kind} batch. {describe(error)}"))
-                continue
-            if (stop := ranks.run(run_trial, self._trial, batches, not save)) is not None:
+        for kind, want in wanted.items():
+            if (stop := ranks.run(run_trial, trial, self._batches(self._model, kind), not save)) is not None:
                 steps.append(_stopped(kind, stop))
                 if stop.is_refusal and kind != "plain":
                     continue
                 break
-            results = [torch.load(self._trial.folder / f"{rank}.pt") for rank in range(ranks.count)]
-            steps.append(self._judge_step(kind, results, want))
+            results = [torch.load(trial.folder / f"{rank}.pt") for rank in range(ranks.count)]
+            steps.append(self._judge_step(kind, results, want, limit))
             if not save:
                 load, save = [self._judge_load(results)], [self._judge_save(results[0]["trained"])]
-        if all(check.result == NOT_TRIED for check in steps):
-            steps = [Check("build", UNBUILT, reason=steps[0].reason)]
-        self._report.checks += [*load, *steps, *save]
+        return [*load, *steps, *untried, *save]
 
-    def _plain(self, kind: str, batches: list[dict]) -> Step:
-        model = copy.deepcopy(self._model)
-        loss_of = self._packed_loss(model, batches[0]) if kind == "packed" else model_loss
+    def _round_in_16_bits(self, ranks: Ranks, precision: Precision, kinds: list[str]) -> list[Check]:
+        """All three runs start from the same rounded weights, so that only their arithmetic differs."""
+        trial = dataclasses.replace(self._trial, precision=precision)
+        try:
+            self._model = round_small_model(trial.loader, trial.folder / "model", precision.weights)
+            self._avoid_router_choices()
+            trial.prepare(self._model)
+            wanted = {kind: self._plain(copy.deepcopy(self._model), kind) for kind in kinds}
+            unsharded = {kind: self._unsharded(trial, precision, ranks.device, kind, wanted[kind]) for kind in kinds}
+        except Exception as error:
+            reason = (f"Plain PyTorch fails in {precision.name} on the {ranks.device.type}. {describe(error)} "
+                      "--dtype fp32 leaves this round out.")
+            return [Check("plain", NOT_TRIED, reason=reason)]
+        limit = limits(unsharded.values(), precision)
+        self._report.notes.append(f"In {precision.name}, a step may have {MARGIN} times the worst unsharded error: "
+                                  f"{limit.update:.1e}." + " That is too wide to show much." * (limit.update > _BLIND))
+        checks = self._round(ranks, trial, wanted, limit, [])
+        for check in checks:
+            if check.loss_error is not None:
+                check.unsharded_error = unsharded[check.name].update
+        return checks
+
+    def _avoid_router_choices(self) -> None:
+        """Rounding flips some, and the error of that would hide a fault."""
+        loader, folder = self._trial.loader, self._trial.folder / "model"
+        config = copy.deepcopy(self._model.config)
+        if not small_configs.choose_all_experts(models.text_config(config)):
+            return
+        config.save_pretrained(folder)
+        try:
+            model_loss(self._trial.prepare(loader.load(folder)), self._batches(self._model, "plain")[0])
+        except Exception:
+            # Some routers are written for one number of choices.
+            return self._model.config.save_pretrained(folder)
+        self._model = loader.load(folder)
+        self._report.notes.append("In 16 bits each token went to all experts, since rounding flips a router's choice.")
+
+    def _unsharded(self, trial: Trial, precision: Precision, device: torch.device, kind: str, want: Step) -> Errors:
+        """What the dtype and the attention kernel alone do to a step, on the ranks' kind of device."""
+
+        def scaled_loss(model: Any, batch: dict) -> torch.Tensor:
+            with precision.autocast(device):
+                loss = self._losses[kind](model, {key: tensor.to(device) for key, tensor in batch.items()})
+            return loss.float() * precision.loss_scale
+
+        step = self._plain(trial.load().to(device), kind, scaled_loss, LEARNING_RATE / precision.loss_scale)
+        losses = _numbered([[loss / precision.loss_scale for loss in step.losses]])
+        errors = Errors(_worst([losses], _numbered([want.losses]))[0], _worst([step.update], want.update, FLOOR)[0])
+        if not math.isfinite(sum(errors)):
+            raise ArithmeticError("The update is not finite.")
+        return errors
+
+    def _plain(self, model: Any, kind: str, loss_of: Callable | None = None, lr: float = LEARNING_RATE) -> Step:
+        batches = self._batches(model, kind)
         weights = list(map(labelled_tokens, batches)) if self._trial.settings.has_block else None
-        step = plain_step(model, batches, loss_of, lr=LEARNING_RATE, weights=weights)
+        step = plain_step(model, batches, loss_of or self._losses[kind], lr=lr, weights=weights)
         if not math.isfinite(step.grad_norm or 0):
             raise ArithmeticError("The gradient is not finite.")
         return step
@@ -139,11 +224,12 @@ class _Comparison:
                          "other.")
         return model_loss
 
-    def _judge_step(self, kind: str, results: list[dict], want: Step) -> Check:
+    def _judge_step(self, kind: str, results: list[dict], want: Step, limit: Errors) -> Check:
         wanted = [self._trial.batches_of(rank, want.losses) for rank in range(len(results))]
         loss_error, _ = _worst([_numbered(result["losses"] for result in results)], _numbered(wanted))
         error, name = _worst([result["update"] for result in results], want.update, FLOOR)
-        return Check(kind, EXACT if max(error, loss_error) < TOLERANCE else MISMATCH, loss_error, error, name)
+        return Check(kind, EXACT if error < limit.update and loss_error < limit.loss else MISMATCH, loss_error, error,
+                     name)
 
     def _judge_load(self, results: list[dict]) -> Check:
         want, settings = whole_weights(self._model), self._trial.settings

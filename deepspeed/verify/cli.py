@@ -10,9 +10,10 @@ import warnings
 from contextlib import redirect_stdout
 from typing import Any
 
-from deepspeed.runtime.config_input import DeepSpeedConfigError, precision_is_auto, read_config
+from deepspeed.runtime.config_input import DeepSpeedConfigError, read_config
 
 from .footprint import footprint
+from .precision import DTYPES, needs_16_bits
 from .ranks import Ranks
 from .report import EXIT_CODES, FAILED, Report
 from .settings import Settings, make_settings
@@ -37,7 +38,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--job-ranks",
         type=_count,
         help="the ranks of the real job, for its memory and batch sizes. By default --ranks.")
-    add("--attention", help="an attn_implementation that works in fp32. By default sdpa where the model has it.")
+    add("--attention", help="the attn_implementation that you train with. By default sdpa where the model has it.")
+    add("--dtype", choices=DTYPES, help="the dtype that you train in, if Trainer sets it, or to override the config's")
     add("--checkpointing", action="store_true", help="turn on activation checkpointing")
     add("--trust-remote-code", action="store_true", help="run the model's own code, as transformers does")
     add("--seed", type=int, default=0, help="for the weights and the tokens")
@@ -54,12 +56,19 @@ def main(arguments: list[str] | None = None) -> int:
         try:
             if not (given := read_config(options.config)):
                 raise ValueError(f"{options.config} has no settings. Pass the config that your job uses.")
-            settings = make_settings(given, options.ranks, options.sp_size, job_ranks=options.job_ranks)
+            settings = make_settings(given,
+                                     options.ranks,
+                                     options.sp_size,
+                                     job_ranks=options.job_ranks,
+                                     dtype=options.dtype)
+            if needs_16_bits(options.attention) and settings.precision is None:
+                raise ValueError(
+                    f"{options.attention} does not run in fp32. Pass --dtype bf16, or another --attention.")
             config = _model_config(options)
         except (DeepSpeedConfigError, ValueError, OSError, ImportError) as error:
             parser.exit(2, f"ds_verify: {error}\n")
         try:
-            report = _check(config, given, settings, options)
+            report = _check(config, settings, options)
         except Exception:
             # Python's own exit code would read as a mismatch.
             traceback.print_exc()
@@ -78,7 +87,7 @@ def _model_config(options: argparse.Namespace) -> Any:
     return transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=options.trust_remote_code)
 
 
-def _check(config: Any, given: dict, settings: Settings, options: argparse.Namespace) -> Report:
+def _check(config: Any, settings: Settings, options: argparse.Namespace) -> Report:
     with Ranks(settings.ranks, options.timeout) as ranks:
         # Here, so that the ranks start meanwhile.
         from .checks import verify
@@ -92,10 +101,7 @@ def _check(config: Any, given: dict, settings: Settings, options: argparse.Names
                         attention=options.attention,
                         checkpointing=options.checkpointing)
     if report.small_model is not None:
-        is_16_bit = settings.own.float16_config.enabled or settings.own.bfloat16_config.enabled
-        if precision_is_auto(given):
-            is_16_bit = True
-            report.notes.append('The memory takes "auto" precision for 16 bits.')
+        is_16_bit = settings.precision is not None and settings.precision.weights.itemsize == 2
         report.parameters = Loader.of(config,
                                       options.trust_remote_code).new(config, "meta",
                                                                      attn_implementation="eager").num_parameters()

@@ -5,6 +5,7 @@
 
 import faulthandler
 import gc
+import importlib
 import multiprocessing
 import os
 import sys
@@ -49,6 +50,11 @@ class Ranks:
         self.count, self.backend, self._timeout = count, backend_for(count), timeout
         self._processes: list[Any] = []
         self._start()
+
+    @property
+    def device(self) -> torch.device:
+        """That of rank 0."""
+        return torch.device("cpu" if self.backend == "gloo" else get_accelerator().device_name(0))
 
     def __enter__(self) -> "Ranks":
         return self
@@ -125,13 +131,13 @@ def _serve(pipe: Any, folder: Path, backend: str) -> None:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     # Its own lock is a semaphore, which would be reported as leaked.
     tqdm.set_lock(threading.RLock())
-    # Only inference uses that op, and it would take minutes to compile.
-    with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None):
-        deepspeed.init_distributed(backend,
-                                   auto_mpi_discovery=False,
-                                   init_method=(folder / "store").as_uri(),
-                                   rank=rank,
-                                   world_size=count)
+    # Only inference uses that op, and it would take minutes to compile. As an attribute, the name is torch's.
+    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
+    deepspeed.init_distributed(backend,
+                               auto_mpi_discovery=False,
+                               init_method=(folder / "store").as_uri(),
+                               rank=rank,
+                               world_size=count)
     while True:
         function, args = pipe.recv()
         if not gc.get_freeze_count():

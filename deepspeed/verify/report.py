@@ -18,7 +18,10 @@ EXIT_CODES = {MISMATCH: 1, FAILED: 3, REFUSED: 3, UNBUILT: 4, NOT_TRIED: 4, EXAC
 
 @dataclass
 class Check:
-    """`error` is the relative error of the worst parameter: of its gradient in a step, and else of its values."""
+    """`error` is the relative error of the worst parameter: of its gradient in a step, and else of its values.
+
+    A step in 16 bits also has `unsharded_error`: that of one process in the same dtype, on the same batch.
+    """
     name: str
     result: str
     loss_error: float | None = None
@@ -26,6 +29,7 @@ class Check:
     worst_parameter: str | None = None
     reason: str | None = None
     traceback: str | None = None
+    unsharded_error: float | None = None
 
 
 @dataclass
@@ -55,11 +59,15 @@ class Report:
         return json.dumps(values, indent=2, allow_nan=False)
 
     def as_text(self) -> str:
-        rows = [("check", "result", "loss error", "gradient error", "worst parameter")]
+        rows: list[tuple[str,
+                         ...]] = [("check", "result", "loss error", "gradient error", "unsharded", "worst parameter")]
         for check in self.checks:
             is_step = check.loss_error is not None
-            rows.append((check.name, check.result, _number(check.loss_error),
-                         _number(check.error if is_step else None), check.worst_parameter or ""))
+            rows.append(
+                (check.name, check.result, _number(check.loss_error), _number(check.error if is_step else None),
+                 _number(check.unsharded_error), check.worst_parameter or ""))
+        if all(check.unsharded_error is None for check in self.checks):
+            rows = [row[:4] + row[5:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = [f"{self.model_type}: ZeRO-{self.stage}, SP size {self.sp_size}, {self.ranks} ranks on {self.backend}"]
         lines += [f"Small model: {self.small_model}"] * bool(self.small_model)

@@ -10,9 +10,10 @@ from unittest import mock
 
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.config_batch import positive_integer
-from deepspeed.runtime.config_input import DeepSpeedConfigError, normalize_config
+from deepspeed.runtime.config_input import DeepSpeedConfigError, normalize_config, precision_is_auto
 from deepspeed.runtime.sequence_parallel.config import KEY, read_block
 
+from .precision import Precision, read_precision
 from .ranks import backend_for
 
 _STEPS = "gradient_accumulation_steps"
@@ -36,11 +37,15 @@ _TILE_TOKENS = 5
 
 @dataclass
 class Settings:
-    """`config` is for the check, and `own` is the user's, as DeepSpeed reads it."""
+    """`config` is for the check, and `own` is the user's, as DeepSpeed reads it.
+
+    `config` is in fp32. `precision` is that of a second round, if the user trains in 16 bits.
+    """
     config: dict
     own: DeepSpeedConfig
     ranks: int
     sp_size: int
+    precision: Precision | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -56,7 +61,12 @@ class Settings:
         return self.config[_STEPS]
 
 
-def make_settings(given: dict, ranks: int | None, sp_size: int | None, *, job_ranks: int | None = None) -> Settings:
+def make_settings(given: dict,
+                  ranks: int | None,
+                  sp_size: int | None,
+                  *,
+                  job_ranks: int | None = None,
+                  dtype: str | None = None) -> Settings:
     filled = normalize_config(given, provisional=True)
     block = read_block(filled)
     own_size = block.size if block else positive_integer(filled, "sequence_parallel_size") or 1
@@ -76,9 +86,9 @@ def make_settings(given: dict, ranks: int | None, sp_size: int | None, *, job_ra
     own = _read_own(filled, job_ranks and max(1, job_ranks // max(own_size, sp_size)))
     if own.tensor_parallel_config.autotp_size > 1:
         raise DeepSpeedConfigError("ds_verify checks ZeRO and sequence parallelism. Remove tensor_parallel for that.")
-    settings = Settings(config, own, ranks, sp_size)
-    if any(key in given for key in _PRECISION):
-        settings.notes.append("It ran in fp32, since rounding in 16 bits would hide a fault.")
+    settings = Settings(config, own, ranks, sp_size, read_precision(given, filled, own, dtype))
+    if settings.precision is not None and dtype is None and precision_is_auto(given):
+        settings.notes.append(f'It took "auto" precision for {settings.precision.name}. --dtype sets another.')
     if block is None and sp_size == 1:
         settings.notes.append("It ran without SP. If Trainer or your script turns that on, pass --sp-size.")
     _fit_zero(settings)

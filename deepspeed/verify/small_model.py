@@ -52,9 +52,12 @@ class Loader:
                                                                       trust_remote_code=self.trust_remote_code,
                                                                       **options)
 
-    def load(self, folder: Path, attention: str | None = None) -> Any:
+    def load(self, folder: Path, attention: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
         source = self.model_class or getattr(transformers, self.auto_class)
-        model = source.from_pretrained(folder, trust_remote_code=self.trust_remote_code, attn_implementation=attention)
+        model = source.from_pretrained(folder,
+                                       trust_remote_code=self.trust_remote_code,
+                                       attn_implementation=attention,
+                                       **small_configs.in_dtype(dtype))
         for module in model.modules():
             if isinstance(module, nn.Dropout):
                 module.p = 0.0
@@ -83,6 +86,15 @@ def write_small_model(config: Any,
             errors.append(error)
     raise CannotBuild(
         f"Plain PyTorch fails on a small {config.model_type} model. {describe(errors[0])}") from errors[0]
+
+
+def round_small_model(loader: Loader, folder: Path, dtype: torch.dtype) -> Any:
+    """Round the saved weights to values that `dtype` can hold. They stay fp32."""
+    model = loader.load(folder)
+    for param in model.parameters():
+        param.data = param.data.to(dtype, copy=True).float()
+    model.save_pretrained(folder)
+    return loader.load(folder)
 
 
 def describe(error: BaseException) -> str:

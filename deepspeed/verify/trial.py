@@ -18,6 +18,7 @@ from deepspeed.runtime.hf_internals import checkpointing
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 
 from .oracle import LEARNING_RATE, engine_step, model_loss, whole_weights
+from .precision import Precision
 from .settings import Settings
 from .small_model import Loader
 
@@ -28,6 +29,7 @@ class Trial:
 
     Args:
         training: False for a model that draws random numbers in training mode.
+        precision: None for fp32.
         around: a context for each rank's work, with which tests plant faults.
     """
     folder: Path
@@ -37,6 +39,11 @@ class Trial:
     checkpointing: bool = False
     training: bool = True
     around: Callable[[], AbstractContextManager] = nullcontext
+    precision: Precision | None = None
+
+    def load(self) -> Any:
+        dtype = self.precision.weights if self.precision else torch.float32
+        return self.prepare(self.loader.load(self.folder / "model", self.attention, dtype))
 
     def prepare(self, model: Any) -> Any:
         if self.checkpointing:
@@ -51,10 +58,10 @@ class Trial:
 
 def run_trial(trial: Trial, batches: list[dict], save: bool) -> None:
     settings, rank = trial.settings, dist.get_rank()
-    config = copy.deepcopy(settings.config)
+    config = copy.deepcopy(settings.config | (trial.precision.keys if trial.precision else {}))
     with trial.around(), ExitStack() as stack:
         with deepspeed.zero.Init(config_dict_or_path=config) if settings.stage == 3 else nullcontext():
-            model = trial.prepare(trial.loader.load(trial.folder / "model", trial.attention))
+            model = trial.load()
         held = sum(param.numel() + getattr(param, "ds_tensor", torch.empty(0)).numel() for param in model.parameters())
         mpu = None if settings.has_block else UlyssesSPAttentionHF.register_with_transformers(
             model, model.config._attn_implementation, settings.sp_size, 1)

@@ -7,6 +7,7 @@ Head counts, expert counts, tying and the kind of RoPE stay. Windows and thresho
 """
 
 import copy
+import importlib.metadata
 import math
 import re
 from collections.abc import Iterator
@@ -36,6 +37,8 @@ _AT_MOST = {
     r"^num_kv_shared_layers$": 2,
     r"^first_k_dense_replace$|^num_dense_layers$|^max_window_layers$": 1,
 }
+_EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 # Length-dependent RoPE changes beyond this, which the batches of a check exceed.
 _SHORT_CONTEXT = 12
 
@@ -51,6 +54,22 @@ def narrowed(config: Any, head_width: int) -> Iterator[dict]:
         if (result := _narrowed(start, way, head_width, {})) not in seen:
             seen.append(result)
             yield result
+
+
+def in_dtype(dtype: Any) -> dict:
+    """The keyword with which from_pretrained loads a model in that dtype."""
+    return {"torch_dtype" if importlib.metadata.version("transformers").startswith("4.") else "dtype": dtype}
+
+
+def choose_all_experts(config: Any) -> bool:
+    """Make a text model's routers send each token to every expert. Returns whether that changed anything."""
+    values = vars(config)
+    count = next((values[key] for key in _EXPERTS if _is_count(values.get(key))), 0)
+    keys = [key for key in _CHOSEN_EXPERTS if _is_count(values.get(key)) and values[key] < count]
+    values.update(dict.fromkeys(keys, count))
+    if keys and _is_count(values.get("n_group")):
+        values["topk_group"] = values["n_group"]
+    return bool(keys)
 
 
 def depth_of(values: dict) -> int:

@@ -46,7 +46,7 @@ def test_a_trainers_config_as_windows_saves_it(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
-    assert (report["result"], report["stage"], report["sp_size"], len(report["checks"])) == ("exact", 3, 2, 6)
+    assert (report["result"], report["stage"], report["sp_size"], len(report["checks"])) == ("exact", 3, 2, 12)
     assert report["parameters"] == 6_738_415_616
     assert report["memory_per_rank"]["weights"] == dict(bytes=6_738_415_616 // 4, place="host")
 
@@ -64,6 +64,7 @@ def test_a_trainers_config_as_windows_saves_it(tmp_path):
     (dict(fp16=dict(enabled=True), bf16=dict(enabled=True)), [], "does not accept this config"),
     (dict(tensor_parallel=None, bf16=True), [], "does not accept this config"),
     (dict(train_batch_size=7, train_micro_batch_size_per_gpu=1), ["--job-ranks", "4"], "train_batch_size"),
+    (dict(gradient_clipping=1), ["--attention", "flash_attention_2"], "does not run in fp32. Pass --dtype bf16"),
     ({}, ["--ranks", "0"], "at least 1"),
     (dict(gradient_clipping=1), [], "config.json"),
 ])
@@ -78,6 +79,27 @@ def test_the_check_reports_nowhere_and_leaves_the_users_config_alone():
     given = json.loads(json.dumps(TRAINERS))
     config = make_settings(given, None, None).config
     assert given == TRAINERS and not config.keys() & {"wandb", "bf16", "optimizer"}
+
+
+@pytest.mark.parametrize("given, dtype, name, weights", [
+    (dict(bf16=dict(enabled=False)), None, None, None),
+    (dict(bfloat16=dict(enabled="true")), None, "bf16", torch.bfloat16),
+    (dict(fp16=dict(enabled="auto"), bf16=dict(enabled="auto")), None, "bf16", torch.bfloat16),
+    (dict(fp16=dict(enabled="auto")), None, "fp16", torch.float16),
+    (dict(bf16=dict(enabled="auto")), "fp16", "fp16", torch.float16),
+    (dict(bf16=dict(enabled=True)), "fp32", None, None),
+    (dict(torch_autocast=dict(enabled=True)), None, "fp16", torch.float32),
+])
+def test_the_dtype_that_a_config_trains_in(given, dtype, name, weights):
+    precision = make_settings(given, None, None, dtype=dtype).precision
+    assert ((precision.name, precision.weights) if precision else (None, None)) == (name, weights)
+
+
+def test_16_bits_are_reduced_as_the_config_says():
+    given = dict(bf16=dict(enabled=True), communication_data_type="fp32", data_types=dict(grad_accum_dtype="fp32"))
+    settings = make_settings(given, None, None)
+    config = DeepSpeedConfig(settings.config | settings.precision.keys)
+    assert (config.communication_data_type, config.grad_accum_dtype) == (torch.float32, "fp32")
 
 
 def test_what_the_trial_cannot_run_as_it_is():

@@ -12,15 +12,18 @@ from unittest import mock
 import pytest
 import torch
 import transformers
+from transformers.masking_utils import flash_attention_mask
 
 import deepspeed
 from deepspeed import comm as dist
+from deepspeed.runtime.sequence_parallel import kernels
 from deepspeed.runtime.sequence_parallel.layout import Layout
 from deepspeed.verify import ranks as ranks_module
 from deepspeed.verify import trial
 from deepspeed.verify.checks import verify
 from deepspeed.verify.ranks import Ranks
 from deepspeed.verify.settings import make_settings
+from deepspeed.verify.small_model import Loader
 
 pytestmark = pytest.mark.multigpu
 
@@ -143,6 +146,103 @@ def loaded_whole():
 
 def test_a_load_that_does_not_shard(ranks):
     assert run(ranks, around=loaded_whole)[1] == {**dict.fromkeys(CHECKS, "exact"), "load": "mismatch"}
+
+
+NARROW = dict(num_attention_heads=4, num_key_value_heads=2)
+BF16 = dict(BLOCK, bf16=dict(enabled=True))
+
+
+def in_both(dtype, wrong=()):
+    return {name: "mismatch" if name in wrong else "exact" for name in CHECKS + [f"{dtype} {one}" for one in CHECKS]}
+
+
+@pytest.mark.parametrize("kind, config, dtype, widest", [
+    ("mixtral", BF16, "bf16", 0.05),
+    ("qwen2", dict(zero_optimization=dict(stage=2), fp16=dict(enabled=True)), "fp16", 0.01),
+    ("qwen2", dict(BLOCK, torch_autocast=dict(enabled=True, dtype="bfloat16")), "bf16", 0.05),
+],
+                         ids=["bf16 with a router", "fp16", "autocast"])
+def test_16_bits_err_as_an_unsharded_run_does(ranks, kind, config, dtype, widest):
+    report, results = run(ranks, kind, config, values=NARROW)
+    assert results == in_both(dtype), report.as_text()
+    for check in report.checks[7:-1]:
+        assert widest / 20 < check.error < widest and widest / 20 < check.unsharded_error < widest, report.as_text()
+
+
+@contextmanager
+def a_gradient_too_large_in_16_bits():
+    initialize = deepspeed.initialize
+
+    def faulty(model, **arguments):
+        with deepspeed.zero.GatheredParameters(weight := model.model.norm.weight):
+            weight.register_hook(lambda grad: grad * (1.2 if grad.dtype == torch.bfloat16 else 1))
+        return initialize(model=model, **arguments)
+
+    with mock.patch.object(deepspeed, "initialize", faulty):
+        yield
+
+
+def test_a_fault_that_only_16_bits_have(ranks):
+    report, results = run(ranks, "mixtral", BF16, values=NARROW, around=a_gradient_too_large_in_16_bits)
+    assert results == in_both("bf16", [f"bf16 {name}" for name in CHECKS[1:-1]]), report.as_text()
+    assert {check.worst_parameter for check in report.checks[7:-1]} == {"model.norm.weight"}
+
+
+def flash_stand_in(module, query, key, value, mask, *, scaling, position_ids=None, cu_seq_lens_q=None, **_):
+    """It learns of documents and padding as flash attention does, and takes only 16 bits."""
+    assert query.dtype == torch.bfloat16
+    index = torch.arange(query.shape[2], device=query.device)
+    if cu_seq_lens_q is not None:
+        documents = (index[:, None] >= cu_seq_lens_q).sum(1)[None]
+    else:
+        documents = mask if mask is not None else index[None] * 0 if position_ids is None else (
+            position_ids == 0).cumsum(1)
+    seen = (documents[:, :, None] == documents[:, None]) & (index[:, None] >= index)
+    output = torch.nn.functional.scaled_dot_product_attention(query,
+                                                              key,
+                                                              value,
+                                                              seen[:, None],
+                                                              scale=scaling,
+                                                              enable_gqa=True)
+    return output.transpose(1, 2), None
+
+
+@contextmanager
+def flash_that_loses_the_borders():
+    """Each kind of batch needs them, since its rows are padded for the slices and then go in as one."""
+    with registered_flash(), mock.patch.object(kernels, "VARLEN_ARGUMENTS", ("a", "b", "c", "d")):
+        yield
+
+
+@contextmanager
+def registered_flash():
+    load = Loader.load
+
+    def with_flash(self, folder, attention=None, *arguments):
+        # transformers would look for the package of any attention with "flash" in its name.
+        model = load(self, folder, None, *arguments)
+        model.config._attn_implementation = attention or "sdpa"
+        return model
+
+    transformers.AttentionInterface.register("flash_stand_in", flash_stand_in)
+    transformers.AttentionMaskInterface.register("flash_stand_in", flash_attention_mask)
+    with mock.patch.object(Loader, "load", with_flash):
+        yield
+
+
+@pytest.mark.parametrize("around, wrong", [(registered_flash, []),
+                                           (flash_that_loses_the_borders, [f"bf16 {name}" for name in CHECKS[1:-1]])],
+                         ids=["right", "told of no borders"])
+def test_flash_attention_runs_in_16_bits(ranks, around, wrong):
+    with registered_flash():
+        report, results = run(ranks, config=BF16, values=NARROW, attention="flash_stand_in", around=around)
+    assert results == in_both("bf16", wrong), report.as_text()
+    assert "The steps in fp32 ran with sdpa." in report.notes
+
+
+def test_an_attention_that_cannot_run_here_is_not_passed_over(ranks):
+    report, _ = run(ranks, config=BF16, values=NARROW, attention="flash_attention_0")
+    assert report.result == "not tried" and "Plain PyTorch fails in bf16" in report.as_text()
 
 
 def test_a_cache_that_would_join_packed_documents_gets_a_note(ranks):
