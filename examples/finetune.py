@@ -5,14 +5,14 @@
 
     deepspeed --num_gpus 2 examples/finetune.py [--data FILE]
 
-All ranks work on one sequence at a time. On GPUs it uses NCCL, bf16 and, if that is installed, flash attention. On
-CPUs it uses gloo and fp32.
+Two blank lines end a document. Documents are packed into sequences, and all ranks work on one sequence at a time. On
+GPUs it uses NCCL, bf16 and, if that is installed, flash attention. On CPUs it uses gloo and fp32.
 """
 
 import argparse
 import importlib.util
-import json
 import math
+import resource
 import sys
 import time
 import warnings
@@ -27,13 +27,16 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
+BETWEEN_DOCUMENTS = "\n\n\n"
+Batch = dict[str, torch.Tensor]
+
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--data", type=Path, help="a text file (default: the documentation that ships with Python)")
-    parser.add_argument("--length", type=positive, default=192, help="tokens in a sequence (default: %(default)s)")
-    parser.add_argument("--sequences", type=positive, default=2, help="drawn from the text (default: %(default)s)")
+    parser.add_argument("--data", type=Path, help="a UTF-8 file (default: the documentation that ships with Python)")
+    parser.add_argument("--length", type=positive, default=3072, help="tokens in a sequence (default: %(default)s)")
+    parser.add_argument("--sequences", type=positive, default=1, help="drawn from the text (default: %(default)s)")
     parser.add_argument("--epochs", type=positive, default=3, help="passes over them (default: %(default)s)")
     parser.add_argument("--lr", type=float, default=3e-5, help="learning rate (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=Path("build/demo"), help="the folder for the tuned model")
@@ -51,30 +54,39 @@ def positive(text: str) -> int:
 
 
 def read_text(path: Path | None) -> str:
-    if path is None:
-        return "\n".join(dict.fromkeys(topics.values()))
-    try:
-        # read_text also turns CRLF into LF.
-        return path.read_text(encoding=json.detect_encoding(path.read_bytes()))
-    except OSError as error:
-        sys.exit(f"Cannot read --data {path}: {error.strerror}.")
-    except UnicodeError:
-        sys.exit(f"--data {path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")
+    return path.read_text(encoding="utf-8-sig") if path else BETWEEN_DOCUMENTS.join(dict.fromkeys(topics.values()))
 
 
-def shuffled_sequences(text: str, tokenizer: Any, length: int) -> torch.Tensor:
-    ids = tokenizer(text, verbose=False).input_ids
-    count = len(ids) // length
-    if not count:
+def packed_sequences(text: str, tokenizer: Any, length: int) -> list[Batch]:
+    """Batches of one row, in random order. Positions restart with each document, which keeps documents apart."""
+    documents = [part.strip() for part in text.split(BETWEEN_DOCUMENTS) if part.strip()]
+    tokens = [tokenizer(document, verbose=False).input_ids for document in documents]
+    ids = torch.tensor([token for document in tokens for token in document])
+    positions = torch.tensor([position for document in tokens for position in range(len(document))])
+    if len(ids) < length:
         sys.exit(f"The text has {len(ids)} tokens, too few for a sequence of {length}. Give more or lower --length.")
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    return torch.tensor(ids[:count * length]).view(count, 1, length)[order]
+    batches = []
+    for start in length * torch.randperm(len(ids) // length, generator=torch.Generator().manual_seed(0)):
+        ids_BS = ids[None, start:start + length]
+        # The rest of a document that was cut counts from 0 again.
+        positions_BS = positions[None, start:start + length].minimum(torch.arange(length))
+        labels_BS = ids_BS.masked_fill(positions_BS == 0, -100)
+        batches.append(dict(input_ids=ids_BS, position_ids=positions_BS, labels=labels_BS))
+    return batches
+
+
+def documents_of(batch: Batch) -> tuple[torch.Tensor, ...]:
+    return batch["input_ids"].tensor_split((batch["position_ids"][0] == 0).nonzero()[1:, 0], dim=1)
 
 
 @torch.no_grad()
-def plain_loss(name: str, dtype: torch.dtype, ids_BS: torch.Tensor) -> float:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(ids_BS.device)
-    return model(ids_BS, labels=ids_BS).loss.item()
+def plain_loss(name: str, dtype: torch.dtype, batch: Batch) -> float:
+    """Of each document alone, with every label weighing the same."""
+    device = get_accelerator().current_device_name()
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    documents = [ids_BS.to(device) for ids_BS in documents_of(batch) if ids_BS.numel() > 1]
+    total = sum(model(ids_BS, labels=ids_BS).loss.item() * (ids_BS.numel() - 1) for ids_BS in documents)
+    return total / int((batch["labels"] != -100).sum())
 
 
 def compare(loss: float, expected: float, dtype: torch.dtype) -> None:
@@ -97,6 +109,13 @@ def show_shares(model: Any) -> None:
         say(f"rank {rank} holds {count:,} of {total:,} weights ({count / total:.1%})")
 
 
+def show_peak_memory(on_gpu: bool) -> None:
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peaks = [0] * dist.get_world_size()
+    dist.all_gather_object(peaks, get_accelerator().max_memory_allocated() if on_gpu else resident)
+    say(f"peak memory of a rank: {max(peaks) / 2**30:.2f} GiB {'on its GPU' if on_gpu else 'resident'}")
+
+
 def say(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
@@ -114,14 +133,16 @@ def main() -> None:
     dtype = torch.bfloat16 if on_gpu and get_accelerator().is_bf16_supported() else torch.float32
     flash = dtype == torch.bfloat16 and importlib.util.find_spec("flash_attn")
     attention = "flash_attention_2" if flash else "sdpa"
-    say(f"{arguments.model}: {ranks} ranks, {get_accelerator().communication_backend_name()}, {dtype}, {attention}, "
-        f"sequences of {arguments.length} tokens")
+    say(f"{arguments.model}: {ranks} ranks, {get_accelerator().communication_backend_name()}, {dtype}, {attention}")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    sequences = shuffled_sequences(text, tokenizer, arguments.length)[:arguments.sequences]
+    sequences = packed_sequences(text, tokenizer, arguments.length)[:arguments.sequences]
+    say(f"{sum(len(documents_of(batch)) for batch in sequences)} documents, packed into "
+        f"{len(sequences)} x {arguments.length:,} tokens")
     expected = None
     if dist.get_rank() == 0 and not arguments.no_compare:
-        expected = plain_loss(arguments.model, dtype, sequences[0].to(get_accelerator().current_device_name()))
+        expected = plain_loss(arguments.model, dtype, sequences[0])
+        get_accelerator().reset_peak_memory_stats()
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -138,7 +159,8 @@ def main() -> None:
     engine.train()
 
     # Each rank loads its own sequences, and gets a slice of everyone's.
-    loader = [dict(input_ids=ids_BS, labels=ids_BS) for ids_BS in sequences[dist.get_rank()::ranks]]
+    loader = sequences[dist.get_rank()::ranks]
+    seconds = []
     for epoch in range(1, arguments.epochs + 1):
         losses = []
         for step, batch in enumerate(engine.shard_loader(loader), 1):
@@ -147,17 +169,22 @@ def main() -> None:
             engine.backward(loss)
             engine.step()
             losses.append(loss.item())
+            get_accelerator().synchronize()
+            seconds.append(time.perf_counter() - start)
             if expected is not None and epoch == step == 1:
                 compare(losses[0], expected, dtype)
-            say(f"  step {step}/{len(sequences)}: loss {losses[-1]:.5f} ({time.perf_counter() - start:.1f} s)")
+            say(f"  step {step}/{len(sequences)}: loss {losses[-1]:.5f} ({seconds[-1]:.1f} s)")
         say(f"epoch {epoch}/{arguments.epochs}: mean loss {sum(losses) / len(losses):.5f}")
+    say(f"speed: {arguments.length * len(seconds) / sum(seconds):,.0f} tokens a second")
+    show_peak_memory(on_gpu)
 
     engine.save_pretrained(arguments.output)
     if dist.get_rank() == 0:
         tokenizer.save_pretrained(arguments.output)
         say(f"saved to {arguments.output}")
         if not arguments.no_compare:
-            reload_and_generate(arguments.output, tokenizer, sequences[0][:, :8].to(engine.device))
+            reload_and_generate(arguments.output, tokenizer,
+                                max(documents_of(sequences[0]), key=torch.numel)[:, :8].to(engine.device))
     dist.barrier()
     dist.destroy_process_group()
 

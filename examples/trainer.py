@@ -9,7 +9,6 @@ The paragraphs of the file are the documents. Those of one batch are packed into
 """
 
 import argparse
-import json
 import os
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from accelerate.utils import DeepSpeedSequenceParallelConfig
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--data", type=Path, required=True, help="a text file")
+    parser.add_argument("--data", type=Path, required=True, help="a UTF-8 text file")
     parser.add_argument("--output", required=True, help="the folder for checkpoints and the trained model")
     parser.add_argument("--attention", default="sdpa", help="or a flash attention (default: %(default)s)")
     parser.add_argument("--documents", type=int, default=8, help="in one sequence (default: %(default)s)")
@@ -74,7 +73,7 @@ def main(argv: list[str] | None = None) -> transformers.Trainer:
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-    text = arguments.data.read_text(encoding=json.detect_encoding(arguments.data.read_bytes()))
+    text = arguments.data.read_text(encoding="utf-8-sig")
     documents = [dict(input_ids=tokenizer(part).input_ids) for part in text.split("\n\n") if part.strip()]
     trainer = transformers.Trainer(model=model,
                                    args=training,
