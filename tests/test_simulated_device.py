@@ -66,6 +66,11 @@ class TestDevice(DistributedTest):
         with concurrent.futures.ThreadPoolExecutor() as pool:
             assert pool.submit(device).result().index == 0
 
+    def test_an_all_to_all_of_lists(self):
+        rank, got = dist.get_rank(), [ones(1), ones(2)]
+        dist.all_to_all(got, [ones(1 + rank) * (10 * rank + peer) for peer in range(2)])
+        assert torch.cat(got).tolist() == [rank, 10 + rank, 10 + rank]
+
     def test_calls_carry_values_and_are_counted(self):
         rank, everyone = dist.get_rank(), [None, None]
         mine, parts = ones(1) + rank, [ones(1) * 7, ones(1) * 8]

@@ -49,4 +49,7 @@ jobs:
         with:
           python-version: "3.11"
       - run: nvidia-smi
+      - run: make setup gpu-check
+      - if: always()
+        run: cat build/gpu-check.md >> "$GITHUB_STEP_SUMMARY"
       - run: make test ARGS="-m multigpu --require-nccl"

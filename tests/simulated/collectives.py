@@ -45,6 +45,7 @@ POINT_TO_POINT = ("all_to_all", "gather", "scatter", "send", "recv")
 _MAY_BE_STRIDED = {("allgather_", "output_tensors"), ("reduce_scatter_", "input_tensors")}
 _MISSING_DTYPES = (torch.int16, torch.uint16, torch.uint32, torch.uint64)
 _MISSING_REDUCTIONS = [int(op) for op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)]
+_EXCHANGE_TAG = 2**20
 
 _kernels = torch.library.Library("c10d", "IMPL")
 _host_groups = {}
@@ -86,6 +87,21 @@ def _on_host(tensor):
     return torch.ops.simulated.on_host(tensor) if tensor.numel() else torch.empty_like(tensor, device="cpu")
 
 
+def _exchange(group, outputs, inputs):
+    """Older gloo has no all-to-all of lists."""
+    rank = group.rank()
+    outputs[rank].copy_(inputs[rank])
+    peers = [peer for peer in range(group.size()) if peer != rank]
+    works = [group.recv([outputs[peer]], peer, _EXCHANGE_TAG) for peer in peers]
+    works += [group.send([inputs[peer]], peer, _EXCHANGE_TAG) for peer in peers]
+    for work in works:
+        work.wait()
+    options = torch.distributed.distributed_c10d.BarrierOptions()
+    options.device = torch.device("cpu")
+    (done := group.barrier(options)).wait()
+    return done
+
+
 def _run(name, *values):
     operator = getattr(torch.ops.c10d, name).default
     given = dict(zip((formal.name for formal in operator._schema.arguments), values, strict=False))
@@ -100,6 +116,8 @@ def _run(name, *values):
 
     gloo = ProcessGroup.unbox(given["process_group"])._get_backend(torch.device(DEVICE))
     on_host = tree_map_only(torch.Tensor, _on_host, dict(given, process_group=_host_groups[gloo].boxed()))
+    if name == "alltoall_":
+        return values[0], _exchange(_host_groups[gloo], on_host["output_tensors"], on_host["input_tensors"]).boxed()
     result = operator(*on_host.values())
     work = result[-1] if isinstance(result, tuple) else result
     # A send may have to wait for a receive that the peer starts after its own send.

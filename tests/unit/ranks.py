@@ -63,11 +63,8 @@ class Ranks:
             shared.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), WORLD_SIZE=str(world_size))
         for rank, log in enumerate(self._logs):
             log.touch()
-            device = rank % torch.cuda.device_count() if backend in SHARING.values() else rank
-            environment = dict(shared, RANK=str(rank), LOCAL_RANK=str(device)) if set_dist_env else dict(shared)
-            if backend == SHARING["nccl"]:
-                # NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets.
-                environment.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            device, variables = placement(backend, rank, torch.cuda.device_count())
+            environment = shared | variables | (dict(RANK=str(rank), LOCAL_RANK=str(device)) if set_dist_env else {})
             group = dict(dist_backend=backend.partition("-")[0],
                          init_method=f"file://{self._folder.name}/store",
                          rank=rank,
@@ -160,6 +157,15 @@ class Ranks:
         data = self._logs[rank].read_bytes()[self._log_offsets[rank]:]
         self._log_offsets[rank] += len(data)
         return data.decode(errors="replace")
+
+
+def placement(backend, rank, gpus):
+    """The index of the rank's device, and the variables that it needs there."""
+    if backend not in SHARING.values():
+        return rank, {}
+    # NCCL refuses two ranks on one GPU of one host, so each poses as a host, and they talk over sockets.
+    as_a_host = dict(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return rank % gpus, as_a_host if backend == SHARING["nccl"] else {}
 
 
 def free_port():
