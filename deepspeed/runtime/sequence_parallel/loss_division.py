@@ -92,6 +92,10 @@ class Division:
             return _Reading.MEAN if counted_later else _Reading.MEAN_OF_RANKS
         if _is(node, "Mul"):
             return _Reading.COEFFICIENT
+        # A count of all labels is a tensor. A number may be one slice's length, and a factor may be any weight.
+        if (_is(operand, "Mul")
+                or _divisor(operand) not in (None, self.size)) and not any(map(self._is_scaled, children(operand))):
+            return _Reading.MEAN
         if not self.script_divides and divisor == self.steps and _divisor(operand) != self.size:
             return _Reading.STEPS
         if self.size**2 in self.joins.values():

@@ -272,13 +272,15 @@ class TestDividedLoss(DistributedTest):
                    steps=2,
                    sequence_parallel_loss_correction=explicit)
 
-    @pytest.mark.parametrize("doubt", ["accumulation steps", "coefficient", "two terms", "shares", "one term"])
+    @pytest.mark.parametrize("doubt",
+                             ["accumulation steps", "coefficient", "two terms", "shares", "one term", "a length"])
     def test_a_division_that_could_be_something_else(self, doubt):
         script, words = {
             "accumulation steps": (lambda *args: weighted_by_tokens(*args) / 2, "accumulation steps"),
             "coefficient": (lambda *args: 0.5 * weighted_by_tokens(*args), "coefficient"),
             "two terms": (lambda *args: (weighted_by_tokens(*args) + scripts.all_reduce(*args)) / 2, "mean"),
             "shares": (lambda *args: shares_summed(*args) / 2, "mean"),
+            "a length": (lambda *args: differentiable.all_reduce(scripts.local_sum(*args)[0]) / 12 / 2, "mean"),
             "one term": (lambda *args: weighted_by_tokens(*args) / 2 + scripts.all_reduce(*args), "coefficient"),
         }[doubt]
         with pytest.raises(ValueError, match=f'divided by 2.*{words}.*"sequence_parallel_loss_correction": false'):
