@@ -37,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="a UTF-8 file (default: the documentation that ships with Python)")
     parser.add_argument("--length", type=positive, default=3072, help="tokens in a sequence (default: %(default)s)")
     parser.add_argument("--sequences", type=positive, default=1, help="drawn from the text (default: %(default)s)")
-    parser.add_argument("--epochs", type=positive, default=3, help="passes over them (default: %(default)s)")
+    parser.add_argument("--epochs", type=positive, default=2, help="passes over them (default: %(default)s)")
     parser.add_argument("--lr", type=float, default=3e-5, help="learning rate (default: %(default)s)")
     parser.add_argument("--output", type=Path, default=Path("build/demo"), help="the folder for the tuned model")
     parser.add_argument("--no-compare",
@@ -139,14 +139,11 @@ def main() -> None:
     sequences = packed_sequences(text, tokenizer, arguments.length)[:arguments.sequences]
     say(f"{sum(len(documents_of(batch)) for batch in sequences)} documents, packed into "
         f"{len(sequences)} x {arguments.length:,} tokens")
-    expected = None
-    if dist.get_rank() == 0 and not arguments.no_compare:
-        expected = plain_loss(arguments.model, dtype, sequences[0])
-        get_accelerator().reset_peak_memory_stats()
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
-        "sequence_parallel": dict(size=ranks),
+        # With activation checkpoints, a rank keeps the activations of one layer at a time.
+        "sequence_parallel": dict(size=ranks, offload_checkpoints=True),
         "bf16": dict(enabled=dtype == torch.bfloat16),
         "zero_optimization": dict(stage=3, reduce_bucket_size=50_000_000),
         "optimizer": dict(type="AdamW", params=dict(lr=arguments.lr, torch_adam=True)),
@@ -155,6 +152,10 @@ def main() -> None:
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation=attention)
     show_shares(model)
+    expected = None
+    if dist.get_rank() == 0 and not arguments.no_compare:
+        expected = plain_loss(arguments.model, dtype, sequences[0])
+        get_accelerator().reset_peak_memory_stats()
     engine, *_ = deepspeed.initialize(model=model, config=config)
     engine.train()
 
