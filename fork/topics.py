@@ -35,7 +35,7 @@ TOPICS = [
             the optimizer's fp32 copy. deepspeed.verify.oracle, which the tests use, compares a step with
             PyTorch's.""",
         files="""zero/{block,constructors,meta_parameters,placement,sharded_module,shards,unfilled_guard}.py
-            test_{meta_parameters,shard_at_initialize}.py """ + TEST_HELPERS,
+            zero/exact_ranges.py saving/unread_state.py test_{meta_parameters,shard_at_initialize}.py """ + TEST_HELPERS,
         hunks=[
             In(ZERO_INIT, """wrapped_fn InsertPost*.{__init__,__enter__,__exit__} hook_for_skip_init
                 partition_after.wrapper remember_init_dtype {shutdown,restore}_init_context _zero_init_param
@@ -72,10 +72,10 @@ TOPICS = [
         cause="""The collective's backward sums the gradients of all ranks, which each hold the whole loss, and the
             engine then sums over the sequence-parallel group again.""",
         fix="""Add deepspeed.sequence_parallel_loss, whose gradient stays on its rank. engine.backward finds such
-            collectives in a loss's graph and divides what passes through them. A script that compensates must stop,
-            or set sequence_parallel_loss_correction to false. At stage 0, a second backward before the step no longer
-            sums the first one's gradient over the group again.""",
-        files="""sequence_parallel/{engine_support,loss,loss_graph}.py
+            collectives in a loss's graph and divides what passes through them. A script's own division by the SP
+            size is recognised, and sequence_parallel_loss_correction settles a doubtful one. At stage 0, a second
+            backward before the step no longer sums the first one's gradient over the group again.""",
+        files="""sequence_parallel/{engine_support,loss,loss_division,loss_graph}.py comm/votes.py
             sequence_parallel/{scripts,test_loss,test_loss_graph}.py """ + TEST_HELPERS,
         hunks=[
             In(f"{CONFIG} runtime/constants.py", using="SEQ_PARALLEL_LOSS_CORRECTION"),
@@ -103,7 +103,7 @@ TOPICS = [
         fix="""Inside the block, gather a parameter when it is touched and shard it again afterwards, in place of the
             patch of Module.apply. Copies and resizes work on the shards, or raise on every rank.""",
         needs=["meta"],
-        files="""zero/{copies,discarded_writes,torch_calls,working_set}.py comm/{roll_call,votes}.py
+        files="""zero/{copies,discarded_writes,torch_calls,working_set}.py comm/{roll_call,votes,waiting,world}.py
             hf_internals/{loading,names}.py test_{empty_parameters,sharded_module,working_set}.py docs/zero-init.md""",
         hunks=[In(f"{ZERO_INIT} partitioned_param_coordinator.py"), In(ZERO_INIT, using="self.patched:")],
         parts=[
@@ -143,10 +143,10 @@ TOPICS = [
             that pattern. Any head counts work. A model that mixes tokens outside attention is refused by name.""",
         needs=["loss", "from-pretrained"],
         files="""deepspeed/runtime/sequence_parallel/*.py zero/as_one.py hf_internals/{attention,models}.py
-            docs/{models,own-loops}.md sequence_parallel/test_{kernels,sliced_inputs,attention,scope}.py""",
+            comm/meeting.py docs/{models,own-loops}.md sequence_parallel/test_{kernels,sliced_inputs,attention,scope}.py""",
         hunks=[In(ULYSSES), In(ENGINE, using=r"_sequence_parallel\.remove")],
         parts=[
-            In(SUPPORT, using=r"_attached|has_mpu|registration|_param_dict|sequence_parallel_size alone|config\.get"),
+            In(SUPPORT, using=r"_attached|has_mpu|registration|_param_dict$|sequence_parallel_size alone|config\.get"),
             In(SUPPORT, "ensure_groups _EXAMPLE"),
             In("sequence_parallel/config.py", "KEY Memory"),
             In("sequence_parallel/loss.py", "LOSS_WEIGHT weighted _Weighted"),
@@ -200,7 +200,8 @@ TOPICS = [
             offload activation checkpoints. sequence_parallel_log_probs gives per-token values the same way.""",
         needs=["loader"],
         files="""sequence_parallel/{log_probs,offloaded_checkpoints,savings,tiled_mlp}.py hf_internals/checkpointing.py
-            sequence_parallel/test_{log_probs,tiled_loss,tiled_mlp,exchange}.py docs/{log-probs.md,memory.*}""",
+            sequence_parallel/test_{log_probs,tiled_loss,tiled_mlp,exchange,other_forwards}.py
+            runtime/test_import.py docs/{log-probs.md,memory.*}""",
         hunks=[In("parameter_offload.py", using="as_one"), In("sequence/layer.py")],
         parts=[In("sequence_parallel/model.py", using="savings"), In("test_trainer.py", "*_memory_keys")]),
     Topic(
@@ -251,6 +252,7 @@ TOPICS = [
             by name, and refuse a checkpoint that would load wrong. engine.save_pretrained streams whole weights.""",
         needs=["universal", "loader"],
         files="""saving/*.py zero/empty_saves.py hf_internals/{adapters,saving}.py test_whole_run.py
+            test_{missing_hooks,quantized_loading}.py
             docs/{resuming,saving}.md""",
         hunks=[
             In(ENGINE, "*checkpoint* load_module_state_dict _get_param_fragment_func *_frozen_param_* *16bit*"),
@@ -297,7 +299,7 @@ TOPICS = [
 # What belongs to the fork alone. Nothing else outside the package, tests/unit/ and docs/ is ever shipped.
 LEFT_OUT = Topic(
     "left out",
-    files="unit/{common,plugin,preload,pristine,ranks}.py docs/{demo,install,upstream}.md",
+    files="unit/{common,plugin,preload,pristine,ranks}.py docs/{demo,gpu,install,upstream}.md",
     # Tests that use our harness beyond DistributedTest, or files of this repository.
     parts=[In("tests/*", using=r"\b(free_port|gpu_count|BUILD_TIMEOUT|choose_backend)\b|__file__\).*parent")])
 # yapf: enable

@@ -95,7 +95,8 @@ class Block:
     @contextmanager
     def constructing(self, module: nn.Module) -> Iterator[None]:
         """Around the constructor of `module`."""
-        first_id, ranges = type(self._init).param_id, constructors.exact_ranges
+        first_id = type(self._init).param_id
+        ranges = constructors.exact_ranges
         self._depth += 1
         try:
             yield
