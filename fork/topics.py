@@ -305,7 +305,7 @@ LEFT_OUT = Topic(
 # yapf: enable
 
 # For the text of the pull request.
-NOTES = """The new modules need Python 3.10. The tests need hypothesis and peft, which requirements-dev.txt lacks, and
+NOTES = """The new modules need Python 3.10 and torch 2.6. The tests need hypothesis, peft and bitsandbytes, and
     were run with torch 2.13.0 and transformers 5.27.1 on CPUs with gloo. The NCCL and CUDA paths have not been run.
     working_set.py, loss_graph.py and some tests name torch.distributed, since they deal with scripts that call it
     directly. The benchmarks, examples and make targets that the pages mention are in the fork, not in this series."""
