@@ -21,6 +21,7 @@ from . import parallel_state_sp
 from .config import KEY, read_block
 from .inputs import WindowPlace
 from .loss import has_weight
+from .loss_division import Division
 from .loss_graph import count_loss_once, is_whole, mark_activations
 
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
@@ -72,6 +73,7 @@ class EngineSupport:
         self._attached: list = []
         self._place: WindowPlace | None = None
         self._needs_weight = True
+        self._division = Division()
         # The micro-step at which the engine last summed whole gradients in place, as it does without ZeRO.
         self.summed_at_step: int | None = None
         has_mpu = engine.mpu is parallel_state_sp
@@ -155,7 +157,8 @@ class EngineSupport:
         is_explicit = engine._config._param_dict.get(SEQ_PARALLEL_LOSS_CORRECTION) is not None
         return count_loss_once(loss,
                                group,
-                               correct_collectives=bool(correct) if is_explicit else None,
+                               correct_collectives=bool(correct) or not is_explicit,
+                               division=None if is_explicit else self._division,
                                steps=engine.gradient_accumulation_steps(),
                                scale_wrt_gas=scale_wrt_gas)
 

@@ -26,37 +26,55 @@ _SAME_VALUE = ("Neg", "ToCopy", "Clone", "View", "Reshape", "Squeeze", "Unsqueez
 
 class _Reading(enum.Enum):
     """Of one term of the loss. The values of the doubtful ones say what else the division could be."""
-    UNDIVIDED, MADE_UP_FOR, MEAN_OF_RANKS = range(3)
+    # COUNTED is divided by a tensor, and not by the size.
+    UNDIVIDED, COUNTED, MADE_UP_FOR, MEAN_OF_RANKS = range(4)
     STEPS = "a division by the accumulation steps"
     REPLICAS = "a mean over the replicas"
     COEFFICIENT = "a coefficient of the loss"
     MEAN = "a part of a mean"
 
 
-@dataclass
 class Division:
-    """Reads the nodes between a loss and `joins`, which maps its collectives to their numbers of ranks.
+    """Reads an engine's first such loss. In a later one, a count of labels may equal the size by chance."""
+
+    def __init__(self) -> None:
+        self._makes_up: bool | None = None
+
+    def makes_up_for_overcount(self, graph: "LossGraph") -> bool:
+        """A collective at first, which raises on all ranks of the group if the graph could mean either."""
+        if self._makes_up is None:
+            self._makes_up = graph.makes_up_for_overcount()
+        return self._makes_up
+
+
+@dataclass
+class LossGraph:
+    """The nodes between `loss` and `joins`, which maps its collectives to their numbers of ranks.
 
     Args:
+        outputs: the metadata key of a model's outputs.
         steps: the accumulation steps.
         script_divides: the script divides by them, or by the length of a shorter window, and the engine does not.
     """
+    loss: Node
     joins: dict[Node, int]
+    outputs: str
     group: Any
     size: int
     steps: int
     script_divides: bool
 
-    def makes_up_for_overcount(self, loss: Node, outputs: str) -> bool:
-        """Raises on every rank if the graph could mean either. `outputs` is the metadata key of a model's outputs."""
-        readings = set(self._read(loss, self.script_divides, False))
-        if _Reading.MEAN_OF_RANKS in readings:
-            # Before the collective the ranks' graphs may differ, as on one without labels.
-            weighted = any(_is_weighted(child, outputs) for join in self.joins for child in children(join))
-            readings.remove(_Reading.MEAN_OF_RANKS)
-            readings.add(_Reading.MEAN if on_any_rank([weighted], self.group)[0] else _Reading.UNDIVIDED)
-        if readings <= {_Reading.UNDIVIDED} or readings == {_Reading.MADE_UP_FOR}:
-            return _Reading.MADE_UP_FOR in readings
+    def makes_up_for_overcount(self) -> bool:
+        readings = set(self._read(self.loss, self.script_divides and self.steps > 1, False))
+        early = [node for join in self.joins for child in children(join) for node in self._scalings(child)]
+        is_divided_early = self.size in map(_divisor, early) and (len(early) > 1 or _Reading.COUNTED in readings)
+        # Before the collective the ranks' graphs may differ, as on one without labels.
+        if on_any_rank([is_divided_early or (_Reading.MEAN_OF_RANKS in readings and bool(early))], self.group)[0]:
+            readings.add(_Reading.MEAN)
+        if readings <= {_Reading.UNDIVIDED, _Reading.COUNTED, _Reading.MEAN_OF_RANKS}:
+            return False
+        if readings == {_Reading.MADE_UP_FOR}:
+            return True
         doubts = sorted(reading.value for reading in readings if isinstance(reading.value, str))
         raise ValueError(
             f"The loss is aggregated with a differentiable collective and divided by {self.size}, the "
@@ -68,40 +86,45 @@ class Division:
         """`counted_later`: a division by a tensor follows `node`."""
         if not self._reaches_a_join(node):
             return
-        if node in self.joins or not _is_number(node):
-            yield _Reading.UNDIVIDED
-            return
         divisor, below = _divisor(node), children(node)
-        if window_pending and self.steps > 1 and _is(node, "Div") and divisor in range(1, self.steps + 1):
+        if node in self.joins or not _is_number(node) or not _is(node, "Add", "Sub", "Mul", "Div", *_SAME_VALUE):
+            yield _Reading.COUNTED if counted_later else _Reading.UNDIVIDED
+            return
+        if window_pending and divisor == self.steps:
             window_pending = False
-        elif divisor is not None and any(math.isclose(divisor, self.size * steps) for steps in (1, self.steps)):
-            yield self._judge(node, divisor, counted_later)
+        elif divisor == self.size or (window_pending and divisor == self.size * self.steps):
+            yield self._judge(node, window_pending, counted_later)
             return
         elif _is(node, "Div") and divisor is None:
             below, counted_later = below[:1], True
-        elif not _is(node, "Add", "Sub", "Mul", "Div", *_SAME_VALUE):
-            yield _Reading.UNDIVIDED
-            return
         for child in below:
             yield from self._read(child, window_pending, counted_later)
 
-    def _judge(self, node: Node, divisor: float, counted_later: bool) -> _Reading:
+    def _judge(self, node: Node, window_pending: bool, counted_later: bool) -> _Reading:
         operand = self._past_aliases(children(node)[0])
-        terms = self._terms(operand)
+        terms, divisor, inner = self._terms(operand), _divisor(node), _divisor(operand)
         if not all(map(self._is_scaled, terms)):
             return _Reading.MEAN if counted_later else _Reading.MEAN_OF_RANKS
         if _is(node, "Mul"):
             return _Reading.COEFFICIENT
         # A count of all labels is a tensor. A number may be one slice's length, and a factor may be any weight.
-        if (_is(operand, "Mul")
-                or _divisor(operand) not in (None, self.size)) and not any(map(self._is_scaled, children(operand))):
+        is_weighed = _is(operand, "Mul") or inner not in (None, self.size)
+        if is_weighed and not any(map(self._is_scaled, children(operand))):
             return _Reading.MEAN
-        if not self.script_divides and divisor == self.steps and _divisor(operand) != self.size:
+        windows = range(1, self.steps + 1) if window_pending else () if self.script_divides else (self.steps, )
+        if divisor in windows and inner not in windows:
             return _Reading.STEPS
         if self.size**2 in self.joins.values():
             return _Reading.REPLICAS
         count = sum(_size_of_input(term) if _is(term, "Sum") else 1 for term in terms)
         return _Reading.MEAN if count == self.size else _Reading.MADE_UP_FOR
+
+    def _scalings(self, node: Node) -> Iterator[Node]:
+        """Those that the script has applied to a rank's loss before the collective."""
+        if self.outputs not in node.metadata and _is_number(node) and _is(node, "Mul", "Div", *_SAME_VALUE):
+            yield from [node] if _is(node, "Mul", "Div") else []
+            for child in children(node):
+                yield from self._scalings(child)
 
     def _terms(self, node: Node) -> list[Node]:
         node = self._past_aliases(node)
@@ -129,14 +152,6 @@ class Division:
         return bool(stack)
 
 
-def _is_weighted(node: Node, outputs: str) -> bool:
-    """Whether the script has scaled a rank's loss before the collective."""
-    if outputs in node.metadata or not _is_number(node):
-        return False
-    return _is(node, "Mul", "Div") or (_is(node, *_SAME_VALUE)
-                                       and any(_is_weighted(child, outputs) for child in children(node)))
-
-
 def _divisor(node: Node) -> float | None:
     """The Python number by which `node` divides, if it does."""
     if not _is(node, "Mul", "Div") or len(children(node)) != 1 or node.next_functions[0][0] is None:
@@ -146,7 +161,7 @@ def _divisor(node: Node) -> float | None:
     if torch.is_tensor(other) and (other.dtype not in (torch.int64, torch.float64)
                                    or torch.result_type(torch.empty((), dtype=torch.int8), other) == other.dtype):
         return None
-    return float(other) if _is(node, "Div") else 1 / float(other) if other else None
+    return float(other) if _is(node, "Div") else round(1 / float(other), 9) if other else None
 
 
 def _is(node: Node, *operators: str) -> bool:

@@ -24,7 +24,7 @@ from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
 from deepspeed.utils import log_dist_once
 
 from .loss import SumOfShares
-from .loss_division import Division, children
+from .loss_division import Division, LossGraph, children
 
 Node = Any
 
@@ -56,15 +56,16 @@ def mark_beside(whole_loss: torch.Tensor, logits: torch.Tensor | None) -> None:
 def count_loss_once(loss: torch.Tensor,
                     sp_group: Any,
                     *,
-                    correct_collectives: bool | None = True,
+                    correct_collectives: bool = True,
+                    division: Division | None = None,
                     steps: int = 1,
                     scale_wrt_gas: bool | None = None) -> torch.Tensor:
     """The tensor to call backward on in place of `loss`. Its value is only fit for that.
 
     Args:
         sp_group: the group over which the engine sums gradients. None if it averages over all ranks.
-        correct_collectives: False leaves a loss that uses torch's collectives as it is. None does so if the script
-            has divided it by the group's size.
+        correct_collectives: False leaves a loss that uses torch's collectives as it is.
+        division: if given, so does a script's own division by the group's size.
         steps: the accumulation steps.
         scale_wrt_gas: True if `loss` is the engine's division by them, False if the script sees to that, and None if
             backward will.
@@ -82,10 +83,11 @@ def count_loss_once(loss: torch.Tensor,
     _, whole = _walk(roots, stop=joins.__contains__)
     ours = {node for node in joins if _is_ours(node) and not node.sum_gradients}
     # A script for 0.20.3 has none of our sums.
-    if correct_collectives is None and whole and not any(map(_is_ours, whole)):
+    if division is not None and whole and not any(map(_is_ours, whole)):
         sizes = {node: dist.get_world_size(_group_of(node)) for node in whole}
         given = children(loss.grad_fn)[0] if scale_wrt_gas else loss.grad_fn
-        if Division(sizes, sp_group, sp_size, steps, scale_wrt_gas is False).makes_up_for_overcount(given, _OUTPUT):
+        graph = LossGraph(given, sizes, _OUTPUT, sp_group, sp_size, steps, scale_wrt_gas is False)
+        if division.makes_up_for_overcount(graph):
             correct_collectives = False
             log_dist_once(
                 f"The script divides its aggregated loss by {sp_size}, which makes up for the overcount of the "
@@ -93,7 +95,7 @@ def count_loss_once(loss: torch.Tensor,
                 f'loss, set "{SEQ_PARALLEL_LOSS_CORRECTION}": true in the config.',
                 ranks=[0],
                 level=logging.WARNING)
-    if whole - ours and correct_collectives is False:
+    if whole - ours and not correct_collectives:
         whole = set()
     elif whole - ours:
         log_dist_once(

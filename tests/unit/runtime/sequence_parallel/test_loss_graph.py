@@ -259,6 +259,34 @@ class TestDividedLoss(DistributedTest):
                    steps=2,
                    scale_wrt_gas=False)
 
+    @pytest.mark.parametrize("divisors", [(3, 2), (2, 3)])
+    def test_by_the_steps_and_the_size_in_any_order(self, divisors):
+        self.check(lambda *args: functools.reduce(torch.div, divisors, weighted_by_tokens(*args)),
+                   steps=3,
+                   scale_wrt_gas=False)
+
+    def test_a_later_window_or_count_that_equals_the_size_changes_nothing(self):
+        batches, divisors = [random_batch(seed) for seed in range(3)], iter((3, 2, 2))
+        want = plain_step(tiny_model(), batches, lr=4 / 3, weights=[2, 3, 3])
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(3, gradient_accumulation_steps=3))
+        got = engine_step(engine, batches, lambda *args: weighted_by_tokens(*args) / next(divisors),
+                          functools.partial(engine.backward, scale_wrt_gas=False))
+        assert_same_update(got, want)
+
+    def test_a_first_window_that_may_be_short(self):
+        with pytest.raises(ValueError, match="divided by 2.*accumulation steps"):
+            self.check(lambda *args: weighted_by_tokens(*args) / 2, steps=3, scale_wrt_gas=False)
+
+    def test_a_division_before_the_collective(self):
+
+        def script(engine, batch):
+            total, count = scripts.local_sum(engine, batch)
+            return differentiable.all_reduce(total / 2) / count
+
+        with pytest.raises(ValueError, match="divided by 2.*mean"):
+            self.check(script)
+        self.check(lambda *args: differentiable.all_reduce(scripts.local_loss(*args)[0] / 2), prompt=1)
+
     def test_a_mean_of_the_ranks_is_no_such_division(self):
         self.check(mean_of_ranks, prompt=1)
 
