@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """How a transformers model is put together, and which of its parts look at the whole sequence."""
 
+import dis
 import functools
 import inspect
 import re
@@ -132,9 +133,24 @@ def _functions_in(wrapper: Any) -> Iterator[FunctionType]:
 
 
 def _takes_shift_labels(function: FunctionType) -> bool:
-    """As a parameter, or from its keywords. A variable of that name is its own shift of the labels."""
-    code = function.__code__
-    return "shift_labels" in (*code.co_varnames[:code.co_argcount + code.co_kwonlyargcount], *code.co_consts)
+    """As a parameter or from its keywords, and not only to drop them. A variable of that name is its own shift."""
+    code, steps = function.__code__, list(dis.get_instructions(function))
+    if "shift_labels" in code.co_varnames[:code.co_argcount + code.co_kwonlyargcount]:
+        return any("LOAD_" in step.opname and "shift_labels" in step.argrepr.split(", ") for step in steps)
+    for index, step in enumerate(steps):
+        if step.opname == "LOAD_CONST" and step.argval == "shift_labels":
+            following = (later.opname for later in steps[index:] if not re.search("CONST|CALL", later.opname))
+            if next(following, None) not in ("POP_TOP", "DELETE_SUBSCR", "CONTAINS_OP"):
+                return True
+    return False
+
+
+def positional_names(forward: Callable) -> list[str]:
+    """Those in the code that is called, which functools.wraps hides."""
+    function = forward.__func__ if isinstance(forward, MethodType) else forward
+    if not isinstance(function, FunctionType):
+        return []
+    return list(function.__code__.co_varnames[function is not forward:function.__code__.co_argcount])
 
 
 def uses_the_registry(layer: nn.Module) -> bool:
@@ -173,6 +189,8 @@ def is_causal(backbone: Any) -> bool:
 
 
 def narrowest_window(config: Any) -> int | None:
+    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
+        return None
     return min(filter(None, (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))),
                default=None)
 

@@ -3,15 +3,15 @@
 # DeepSpeed Team
 """Keeps the patches on a model's forward in effect when a library such as Liger assigns another forward.
 
-A new forward that calls the patched one is left outside it, since it may be what cuts the slices. One that goes
-straight to the model's parts is stopped there, and run again inside the patch.
+A new forward that cuts the slices, or only passes its call on, is left outside the patch. One that goes straight to
+the model's parts, or keeps the labels for itself, is stopped there and run again inside the patch.
 """
 
 import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -24,16 +24,25 @@ class _Bypassed(BaseException):
     """No Exception, so that the new forward does not catch it."""
 
 
+class _Trial(NamedTuple):
+    """The call of a part's new forward."""
+    part: nn.Module
+    shape: torch.Size
+    has_unshifted_labels: bool
+
+
 class ForwardGuard:
     """
     Args:
         path: from a model to its backbone.
         around, traced: as for patch_method, with the part as their first argument.
         inner: other modules, each with a patch that may run twice.
+        is_idle: whether the patches have nothing to do at the moment.
     """
 
-    def __init__(self, path: list[Any], around: Callable, traced: Callable, inner: dict[nn.Module, Callable]) -> None:
-        self._path, self._around, self._inner = path, around, inner
+    def __init__(self, path: list[Any], around: Callable, traced: Callable, inner: dict[nn.Module, Callable],
+                 is_idle: Callable[[], bool]) -> None:
+        self._path, self._around, self._inner, self._is_idle = path, around, inner, is_idle
         self._undo = [
             patch_method(part, "forward", functools.partial(self._enter, part), functools.partial(traced, part))
             for part in path
@@ -43,8 +52,8 @@ class ForwardGuard:
         self._bypassing: dict[nn.Module, Callable] = {}
         self._watched: set[nn.Module] = set()
         self._is_guarding = False
-        # The part whose new forward is on trial, and those whose patch is running around a new forward.
-        self._on_trial: nn.Module | None = None
+        self._trial: _Trial | None = None
+        # The parts whose patch is running around a new forward.
         self._covered: set[nn.Module] = set()
         self.watch(*path)
 
@@ -63,8 +72,6 @@ class ForwardGuard:
 
     @torch.compiler.disable
     def guarding(self, called: nn.Module | None = None, kwargs: dict | None = None) -> ExitStack:
-        if self._on_trial is not None and called in self._path[self._path.index(self._on_trial) + 1:]:
-            raise _Bypassed
         with ExitStack() as stack:
             if not self._is_guarding:
                 self._is_guarding = True
@@ -76,42 +83,57 @@ class ForwardGuard:
                     stack.callback(patch_method(module, "forward", patch))
             return stack.pop_all()
 
+    @torch.compiler.disable
+    def _judge(self, reached: nn.Module, args: tuple, kwargs: dict) -> None:
+        """Ends the trial, if one is on, now that its forward has come to a part."""
+        trial, self._trial = self._trial, None
+        if trial is None or _shape_of_tokens(args, kwargs) != trial.shape:
+            return
+        if reached is not trial.part or (trial.has_unshifted_labels and kwargs.get("labels") is None):
+            raise _Bypassed
+
     @torch.compiler.disable(recursive=False)
     def _call(self, module: nn.Module, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        # Before ZeRO-3's hooks on that part have begun anything.
+        if self._trial is not None and module is not self._trial.part and module in self._path:
+            self._judge(module, args, kwargs)
         with self.guarding(module, kwargs):
             return call(*args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
     def _enter(self, part: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if self._on_trial not in (None, part):
-            raise _Bypassed
-        self._on_trial = None
+        self._judge(part, args, kwargs)
         return forward(*args, **kwargs) if part in self._covered else self._around(part, forward, *args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
     def _try(self, part: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
-        if self._on_trial not in (None, part):
-            raise _Bypassed
+        self._judge(part, args, kwargs)
         # TRL sends other methods through forward, for its hooks.
-        if not torch.is_tensor(args[0] if args else tokens_of(kwargs)) and tokens_of(kwargs) is None:
+        if (shape := _shape_of_tokens(args, kwargs)) is None or self._is_idle():
             return forward(*args, **kwargs)
         if self._bypassing.get(part) != getattr(forward, "__func__", forward):
-            self._on_trial = part
+            self._trial = _Trial(part, shape, kwargs.get("labels") is not None and kwargs.get("shift_labels") is None)
             try:
                 output = forward(*args, **kwargs)
-                if self._on_trial is None:
+                if self._trial is None:
                     return output
                 del output
             except _Bypassed:
                 pass
             finally:
-                self._on_trial = None
+                self._trial = None
             self._bypassing[part] = getattr(forward, "__func__", forward)
         self._covered.add(part)
         try:
             return self._around(part, forward, *args, **kwargs)
         finally:
             self._covered.discard(part)
+
+
+@torch.compiler.disable
+def _shape_of_tokens(args: tuple, kwargs: dict) -> torch.Size | None:
+    tokens = args[0] if args and torch.is_tensor(args[0]) else tokens_of(kwargs)
+    return None if tokens is None else tokens.shape[:2]
 
 
 def _refuse_if_running(model: nn.Module, passed_on: dict) -> None:

@@ -87,7 +87,8 @@ class SequenceParallelModel:
 
         varies = models.rope_depends_on_length(self._backbone.config)
         rotaries = filter(models.is_rotary_embedding, self._backbone.modules()) if varies else ()
-        self.guard = ForwardGuard(self.path, self._forward, self._traced, dict.fromkeys(rotaries, self._rotary))
+        self.guard = ForwardGuard(self.path, self._forward, self._traced, dict.fromkeys(rotaries, self._rotary),
+                                  lambda: self._unsliced)
         self._undo = [self.guard.remove, self.savings.remove]
         if hasattr(type(model), "generate"):
             self._undo.append(patch_method(model, "generate", self._call_unsliced))
@@ -138,7 +139,7 @@ class SequenceParallelModel:
     def _forward(self, part: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         if self._unsliced or (self._current is not None and part is not self._backbone):
             return forward(*args, **kwargs)
-        names = self._parameters[part]
+        names = self._names_of(part, forward) if args else []
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         if len(args) > len(names) or tokens_of(inputs) is None:
             # A subclass with arguments of its own leaves the work to its backbone, which cannot shift labels.
@@ -168,6 +169,11 @@ class SequenceParallelModel:
             return run(inputs)
         output = run({**inputs, "return_dict": True})
         return output.to_tuple() if hasattr(output, "to_tuple") else output
+
+    @torch.compiler.disable
+    def _names_of(self, part: Any, forward: Callable) -> list[str]:
+        """A forward that is not the class's may take its arguments in another order."""
+        return models.positional_names(forward) or self._parameters[part]
 
     def _traced(self, part: Any, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """In the place of _forward under torch.compile(fullgraph=True)."""
@@ -240,6 +246,12 @@ class SequenceParallelModel:
                                  media,
                                  gaps_split=hf_attention.splits_at_gaps(backbone, inputs),
                                  is_causal=functools.partial(models.is_causal, backbone))
+        if layout.given_pattern and layout.length // layout.size <= (models.narrowest_window(backbone.config)
+                                                                     or 0) < layout.length:
+            raise ValueError(
+                f"A slice is no longer than the window of {type(part).__name__}, so its 4-D mask does not "
+                "show whether that window is meant. Pass a 2-D mask. For no window, turn it off in the "
+                "model's config.")
         left_padded = not bool((layout.valid_BS[:, :-1] >= layout.valid_BS[:, 1:]).all())
         if not own_positions and models.numbers_tokens_itself(backbone, padded=left_padded):
             raise ValueError(f"{type(part).__name__} numbers its tokens in a way of its own, which it cannot do on a "

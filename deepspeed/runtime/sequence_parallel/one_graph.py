@@ -49,7 +49,8 @@ def is_wanted() -> bool:
 def forward_on_slice(path: list[Any], group: Any, forward: Callable, inputs: dict, problem: str) -> Any:
     """`problem` is anything that the caller knows to stand in the way."""
     kind, window, unfit = _facts(path[-1])
-    tokens, positions, mask = tokens_of(inputs), inputs.get("position_ids"), inputs.get("attention_mask")
+    tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+    positions: Any = inputs.get("position_ids")
     if inputs.get("labels") is not None and inputs.get("shift_labels") is None and models.predicts_next_token(path[0]):
         problem = "labels without shift_labels"
     elif LOSS_WEIGHT in inputs:
@@ -100,8 +101,6 @@ def _facts(backbone: Any) -> tuple[str | None, int, str]:
     }
     # Flash attention is told a sliding window by its layer.
     window = getattr(config, "attention_chunk_size", None) if kind == "flash" else models.narrowest_window(config)
-    if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
-        window = None
     return kind, window or 0, next((problem for problem, found in problems.items() if found), "")
 
 

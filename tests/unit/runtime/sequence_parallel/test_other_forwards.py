@@ -99,6 +99,29 @@ class TestReplacedLater(DistributedTest):
         engine.module.forward = lambda **batch: old(**{key: scripts.my_slice(tensor) for key, tensor in batch.items()})
         check(engine, lambda engine, batch: engine(**batch).loss)
 
+    def test_so_does_one_that_cuts_them_for_the_backbone(self):
+        model, ids = tiny_model().to(device()), random_batch(0)["input_ids"]
+        want = model(ids).logits
+        scripts.register(model)
+        model.forward = lambda ids: model.lm_head(model.model(scripts.my_slice(ids))[0])
+        torch.testing.assert_close(model(ids), scripts.my_slice(want), atol=1e-4, rtol=1e-4)
+
+    def test_arguments_in_an_order_of_its_own(self):
+        model, batch = tiny_model().to(device()), random_batch(0)
+        want = model(**batch).logits
+        scripts.register(model)
+        model.forward = lambda input_ids, position_ids=None, attention_mask=None: model.lm_head(
+            model.model(input_ids, attention_mask, position_ids)[0])
+        got = model(scripts.my_slice(batch["input_ids"]), scripts.my_slice(batch["position_ids"]))
+        torch.testing.assert_close(got, scripts.my_slice(want), atol=1e-4, rtol=1e-4)
+
+    def test_generate_runs_a_new_forward_once(self):
+        model, prompt = tiny_model().to(device()), random_batch(0, length=6)["input_ids"]
+        scripts.register(model)
+        the_class_s_own(model.model)
+        output = model.generate(prompt, max_new_tokens=1, use_cache=True, return_dict_in_generate=True)
+        assert output.past_key_values.get_seq_length() == 6
+
     def test_log_probs(self):
         batch, engine = random_batch(0), scripts.block_engine(tiny_model())
         want = tiny_model().to(device())(**batch).logits[:, :-1].log_softmax(2).gather(2, batch["labels"][:, 1:, None])
@@ -132,14 +155,18 @@ class TestWrapped(DistributedTest):
         with pytest.raises(RuntimeError, match="returns log_probs for the tokens of its slice.*log_probs"):
             scripts.all_hand_sliced(self.engine(like_trl, first), random_batch(0))
 
-    def test_one_that_shifts_the_labels_itself_is_refused(self, first):
+    @pytest.mark.parametrize("calls_the_old_one", [False, True])
+    def test_one_that_shifts_the_labels_itself_is_refused(self, first, calls_the_old_one):
 
         def replace(model):
+            old = model.forward
 
             @functools.wraps(type(model).forward)
-            def forward(input_ids, labels, **_):
-                shift_labels = nn.functional.pad(labels[:, 1:], (0, 1), value=-100)
-                return dict(loss=token_losses(model, model.model(input_ids)[0], labels, shift_labels)[0])
+            def forward(input_ids, labels, **kwargs):
+                kwargs.pop("shift_labels", None)
+                logits = old(input_ids).logits if calls_the_old_one else model.lm_head(model.model(input_ids)[0])
+                shift_labels = labels[:, 1:]
+                return dict(loss=nn.functional.cross_entropy(logits[:, :-1].mT, shift_labels))
 
             model.forward = forward
 

@@ -260,6 +260,12 @@ class TestRefused(DistributedTest):
         with pytest.raises(ValueError, match="cu_seq_lens_q must.*whole sequence, not of a slice"):
             engine(my_slice(random_batch(0)["input_ids"]), cu_seq_lens_q=torch.tensor([0, 12]))
 
+    def test_a_mask_of_pairs_that_is_too_small_to_show_the_window(self):
+        engine = scripts.ulysses_engine(tiny_model("mistral", sliding_window=12), engine_config(0))
+        mask = torch.ones(1, 1, 12, 12, dtype=torch.bool, device=device()).tril()
+        with pytest.raises(ValueError, match="does not show whether that window is meant"):
+            engine(my_slice(random_batch(0)["input_ids"]), attention_mask=mask)
+
     def test_a_mask_of_pairs_on_one_rank_only(self):
         engine = scripts.ulysses_engine(tiny_model("mistral", sliding_window=4), engine_config(0))
         mask = torch.ones(1, 1, 12, 12, dtype=torch.bool, device=device()).tril()
