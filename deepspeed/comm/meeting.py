@@ -6,6 +6,7 @@
 import collections
 import inspect
 import json
+import re
 import time
 import zlib
 from typing import Any
@@ -15,9 +16,10 @@ import torch
 from deepspeed.utils import logger
 
 from . import comm, waiting
-from .roll_call import PATIENCE_VARIABLE, _patience
+from .roll_call import PATIENCE_VARIABLE, patience_seconds
 
 _CALLERS = 3
+_LIBRARY = re.compile(r"(site|dist)-packages|lib/python3")
 _counts: collections.Counter = collections.Counter()
 # Where a rank has waited in vain, so that it does not again.
 _lonely: set[tuple[str, str]] = set()
@@ -25,9 +27,12 @@ _lonely: set[tuple[str, str]] = set()
 
 def call_site() -> str:
     """The innermost lines of the program that have led here. Ranks at other lines are doing something else."""
-    lines, frame = [], inspect.currentframe()
+    lines: list[tuple[str, int]] = []
+    frame = inspect.currentframe()
     while frame is not None and len(lines) < _CALLERS:
-        if not frame.f_globals.get("__name__", "").startswith(("deepspeed.", "contextlib")):
+        # A library's lines may differ by rank, as with a progress bar that only one rank shows.
+        is_ours = frame.f_globals.get("__name__", "").startswith("deepspeed.")
+        if not (is_ours or _LIBRARY.search(frame.f_code.co_filename)):
             lines.append((frame.f_code.co_name, frame.f_lineno))
         frame = frame.f_back
     return f"{zlib.crc32(repr(lines).encode()):08x}"
@@ -53,7 +58,7 @@ class Meeting:
         start = time.monotonic()
         while keys and not self._store.check(keys):
             waited = time.monotonic() - start
-            if waited > _patience() or self._store.check([f"{self._prefix}/outcome"]):
+            if waited > patience_seconds() or self._store.check([f"{self._prefix}/outcome"]):
                 # The outcome may also be that all have come.
                 if self._store.check(keys):
                     break

@@ -26,7 +26,7 @@ def this_rank() -> str:
     return f"rank {comm.get_rank()} ({socket.gethostname()})"
 
 
-def _patience() -> float:
+def patience_seconds() -> float:
     return float(os.environ.get(PATIENCE_VARIABLE, 45))
 
 
@@ -80,7 +80,7 @@ class RollCall:
         if store.add(f"{prefix}/count", 1) == len(self._ranks):
             store.set(f"{prefix}/all", "")
         timeout = store.timeout.total_seconds()
-        patience = min(_patience(), timeout)
+        patience = min(patience_seconds(), timeout)
         start, warned = time.monotonic(), False
         while not store.check([f"{prefix}/all"]):
             if store.check([excuse]):
@@ -116,7 +116,7 @@ class RollCall:
             if is_first and store is not None:
                 store.set(f"{self._prefix}/done", "")
         if not is_first and store is not None:
-            deadline = time.monotonic() + _patience()
+            deadline = time.monotonic() + patience_seconds()
             while not self.sees_flag("begun"):
                 if time.monotonic() > deadline:
                     return logger.warning(f"Rank {self._ranks[0]} has not called {self._what}, and only it writes.")

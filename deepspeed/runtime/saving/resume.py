@@ -75,6 +75,9 @@ def agree() -> None:
 
 def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
     """A collective. None if nothing has been saved there yet."""
+    # Under ZeRO-3 each rank has files of its own, so nodes need no setting to keep them apart.
+    sees_a_part = together.is_alone() and (engine.use_node_local_storage()
+                                           or engine.zero_optimization_partition_weights())
     if tag is None:
         latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
         # Only rank 0's node has the file if storage is local.
@@ -82,15 +85,14 @@ def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
         tag = next((tag for tag in tags if tag is not None), None)
         if tag is None:
             _refuse_tag_as_root(load_dir)
-            if together.is_alone() and _tags_in(load_dir) and engine.use_node_local_storage():
+            if sees_a_part and _tags_in(load_dir):
                 raise CheckpointNotFound(f"{latest} is not on this node. Pass the tag, or {_AT_ONCE}")
             if engine.load_universal_checkpoint():
                 raise ValueError(f"{latest} does not exist. Convert a checkpoint with ds_to_universal, pass the tag "
                                  "of a converted one, or turn checkpoint.load_universal off.")
             logger.warning(f"No checkpoint is loaded, since {latest} does not exist.{_tags_in(load_dir)}")
             return None
-    if together.is_alone() and engine.use_node_local_storage() and staging.may_be_complete_elsewhere(
-            load_dir, str(tag)):
+    if sees_a_part and staging.may_be_complete_elsewhere(load_dir, str(tag)):
         raise ZeRORuntimeException(f"A save of {tag!r} was cut short, and no one node can tell how far: {_AT_ONCE}")
     return staging.tag_to_read(_WHAT, load_dir, str(tag))
 

@@ -6,7 +6,6 @@
 A rank cannot tell the first slice from a whole sequence. So the ranks compare the positions of a model's first calls.
 """
 
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,15 +24,18 @@ from .layout import SliceTag
 
 # A slice that starts with a document looks whole, and then gives the same result. A later one may not.
 _CALLS = 16
-_numbers = itertools.count()
+# Some models count from 2.
+_LATEST_START = 2
+_REGISTER = "Pass that model to UlyssesSPAttentionHF.register_with_transformers"
 
 
 @dataclass
 class _Model:
-    number: int
     takes_slices: bool = False
+    # Whether its whole sequences have been seen to start late.
+    has_offsets: bool = False
     calls_left: int = _CALLS
-    # Those that have run since the ranks last met.
+    # Those that have run since its positions were last looked at.
     layers: set[int] = field(default_factory=set)
 
 
@@ -43,8 +45,8 @@ class HandSlices:
     def __init__(self, group: Any, is_exempt: Callable[[nn.Module], bool]) -> None:
         self._group, self._is_exempt = group, is_exempt
         self._models = WeakIdKeyDictionary()
-        # Whether this rank has waited in vain.
-        self._is_alone = False
+        # The kinds of model for which this rank has waited in vain.
+        self._lonely: set[str] = set()
 
     def find(self, layer: nn.Module, positions: torch.Tensor) -> SliceTag | None:
         # That graph cannot wait for the host.
@@ -53,46 +55,56 @@ class HandSlices:
     @torch.compiler.disable
     def _find(self, layer: nn.Module, positions: torch.Tensor) -> SliceTag | None:
         config = getattr(layer, "config", None)
-        if not hasattr(config, "__weakref__") or self._is_exempt(layer):
+        if positions.ndim < 2 or not hasattr(config, "__weakref__") or self._is_exempt(layer):
             return None
-        if config not in self._models:
-            self._models[config] = _Model(next(_numbers))
-        model = self._models[config]
-        if not model.takes_slices and model.calls_left and (not model.layers or id(layer) in model.layers):
+        model = self._models.setdefault(config, _Model())
+        if not model.takes_slices and (not model.layers or id(layer) in model.layers):
             model.layers.clear()
-            self._compare(model, type(layer).__name__, positions)
+            self._look(model, f"{type(layer).__name__} layers of width {getattr(config, 'hidden_size', '?')}",
+                       positions)
         model.layers.add(id(layer))
         return SliceTag(self._group, {}) if model.takes_slices else None
 
-    def _compare(self, model: _Model, name: str, positions: torch.Tensor) -> None:
+    def _look(self, model: _Model, kind: str, positions: torch.Tensor) -> None:
+        firsts, lasts = positions[..., [0, -1]].flatten(0, -2).T.tolist()
+        is_late = dist.get_rank(self._group) > 0 and min(firsts) > _LATEST_START
+        if model.calls_left:
+            model.calls_left -= 1
+            if (are_slices := self._compare(kind, [list(positions.shape), firsts, lasts])) is not None:
+                model.takes_slices, model.has_offsets = are_slices, model.has_offsets or is_late
+                return
+        if is_late and not model.has_offsets:
+            raise RuntimeError(f"A model with {kind} seems to be given a slice, but the other ranks take its inputs "
+                               f"for whole sequences. {_REGISTER}.")
+
+    def _compare(self, kind: str, own: list) -> bool | None:
+        """Whether the ranks' inputs are slices. None if they could not agree."""
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
-        own = [list(positions.shape), *positions[..., [0, -1]].flatten(0, -2).T.tolist()]
-        meeting = Meeting(f"slices/{model.number}", self._group, own)
-        model.calls_left -= 1
+        meeting, was_lonely = Meeting(f"slices/{kind}", self._group, own), kind in self._lonely
         # Only a later rank can go on with a document, so the first need not be waited for unless one seems to.
-        reports = None if self._is_alone else meeting.reports([other for other in range(1, size) if other != rank])
-        if may_go_on := reports is not None and any(any(firsts) for _, firsts, _ in (*reports, own)):
-            reports = meeting.reports()
-        self._is_alone = reports is None
-        if reports is None or any(shape != own[0] for shape, _, _ in reports):
-            model.calls_left = 0
-            meeting.settle(False)
-        elif not (may_go_on and _are_slices(reports)):
-            return
-        elif meeting.settle(True):
-            model.takes_slices = True
+        reports = None if was_lonely else meeting.reports([other for other in range(1, size) if other != rank])
+        if reports is not None and not any(any(firsts) for _, firsts, _ in (*reports, own)):
+            return False
+        reports = None if reports is None else meeting.reports()
+        if reports is not None and not _are_slices(reports):
+            return False
+        if meeting.settle(reports is not None):
             if rank == 0:
-                logger.warning(f"A model with {name} layers is given slices, so it attends across the ranks from now "
-                               "on. That is faster if you pass it to UlyssesSPAttentionHF.register_with_transformers.")
-        else:
-            raise RuntimeError(
-                f"A model with {name} layers was given slices, but another rank has stopped waiting for this one, "
-                "and attended within its slice. Pass that model to UlyssesSPAttentionHF.register_with_transformers, "
-                f"or raise {PATIENCE_VARIABLE} (seconds).")
+                logger.warning(f"A model with {kind} is given slices, so it attends across the ranks from now on. "
+                               f"{_REGISTER}, which is faster.")
+            return True
+        if reports is not None:
+            raise RuntimeError(f"A model with {kind} was given slices, but another rank has stopped waiting for this "
+                               f"one, and attends within its own. {_REGISTER}, or raise {PATIENCE_VARIABLE}.")
+        if not was_lonely:
+            logger.warning(f"The other ranks have not called a model with {kind}, so its inputs count as whole.")
+        self._lonely.add(kind)
+        return None
 
 
 def _are_slices(reports: list) -> bool:
     """Whether some row goes on where that of the rank before has stopped."""
-    _, firsts, lasts = zip(*reports, strict=True)
-    return any(first == last + 1 and first > start for rank in range(1, len(reports))
-               for first, last, start in zip(firsts[rank], lasts[rank - 1], firsts[0], strict=True))
+    shapes, firsts, lasts = zip(*reports, strict=True)
+    return all(shape == shapes[0] for shape in shapes) and any(
+        first == last + 1 and first > start for rank in range(1, len(reports))
+        for first, last, start in zip(firsts[rank], lasts[rank - 1], firsts[0], strict=True))

@@ -91,6 +91,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         self._invited = self._group if with_other_replicas is False else self._find_everyone()
         has_others = self._invited is not None and dist.get_world_size(self._invited) > sp_world_size
         self._site = call_site() if has_others and with_other_replicas is None else None
+        self._shared_site: str | None = None
         self._find_company("loader")
         self.iter: Iterator[dict] | None = None
         self.micro_batches: deque[dict] = deque()
@@ -161,10 +162,10 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         self._uneven_length = count_uneven_steps(self.dl, self._group, self._everyone)
 
     def _yield_epoch(self, start: dict) -> Iterator[dict]:
-        # Later epochs may start far apart, as after an evaluation on one replica.
-        if self._site is not None:
-            self._find_company("first epoch")
-            self._site = None
+        # Where all have come once, they may come far apart the next time, as after an evaluation on one replica.
+        if self._site is not None and (site := call_site()) != self._shared_site:
+            self._find_company(f"epoch/{site}")
+            self._shared_site = site if self._everyone is self._invited else None
         if attention := sys.modules.get(f"{__package__}.attention"):
             attention.Routes.open_the_rest()
         for ready in self._annotated(self._steps(start)):

@@ -58,6 +58,15 @@ class TestRanksApart(DistributedTest):
         for engine in (first, second):
             assert_state(train(engine), plain(2))
 
+    def test_a_late_node_that_lacks_the_latest_tag_does_not_go_on_without_its_shards(self, tmp_path):
+        os.environ["DS_LONE_RANK_TIMEOUT"] = "0.2"
+        folder = tmp_path / f"node{dist.get_rank()}"
+        (engine := train(engine_of(Net()))).save_checkpoint(folder)
+        if dist.get_rank() == 1:
+            with pytest.raises(FileNotFoundError, match="latest is not on this node.*all ranks at once"):
+                engine.load_checkpoint(folder)
+        dist.barrier()
+
     def test_on_one_rank_which_gets_its_own_error(self, tmp_path):
         os.environ["DS_LONE_RANK_TIMEOUT"] = "1"
         train(engine_of(Net(), 0)).save_checkpoint(tmp_path)

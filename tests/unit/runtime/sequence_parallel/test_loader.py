@@ -15,6 +15,7 @@ import transformers
 from accelerate import skip_first_batches
 from accelerate.data_loader import DataLoaderShard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from tqdm import tqdm
 
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
@@ -245,6 +246,8 @@ class TestEpochs(DistributedTest):
         ensure_groups(2)
         rank = dist.get_rank()
         made_by_all = adapter([numbered(rank)])
+        # A bar on one rank alone is no other place in the script.
+        assert len(list(iter(tqdm(made_by_all) if rank == 0 else made_by_all))) == 2
         with mock.patch.dict(os.environ, DS_LONE_RANK_TIMEOUT="0.5"), logged_warnings() as warnings:
             for _ in range(2 if rank < 2 else 0):
                 assert numbers(list(made_by_all)) == numbers(list(adapter([numbered(rank)]))) == [0, 1]

@@ -177,9 +177,10 @@ class TestSlicesCutByHand(DistributedTest):
         batches = [packed_batch(0, [6] * 4), packed_batch(1, [6, 11, 7]), random_batch(2)]
         reference, teacher = (tiny_model().to(device()).eval() for _ in range(2))
         want = [reference(**batch).logits for batch in batches]
-        own = random_batch(dist.get_rank())
+        own = random_batch(dist.get_rank(), length=5 + dist.get_rank())
         own_logits = teacher(**own).logits
         engine, _ = start(tiny_model(), "adapter")
+        reference(**own)
         with logged_warnings() as warnings:
             for batch, logits in zip(batches, want, strict=True):
                 torch.testing.assert_close(teacher(**own).logits, own_logits, rtol=0, atol=0)
@@ -204,6 +205,15 @@ class TestSlicesCutByHand(DistributedTest):
         dist.barrier()
         if dist.get_rank() == 1:
             with pytest.raises(RuntimeError, match="another rank has stopped waiting.*register_with_transformers"):
+                logits_of_a_slice(reference, batch)
+
+    def test_slices_after_many_whole_sequences_are_refused(self):
+        reference, batch = tiny_model().to(device()), random_batch(0)
+        engine, _ = start(tiny_model(), "adapter")
+        for _ in range(16):
+            reference(**batch)
+        if dist.get_rank() == 1:
+            with pytest.raises(RuntimeError, match="seems to be given a slice.*register_with_transformers"):
                 logits_of_a_slice(reference, batch)
 
     def test_under_the_block_there_is_a_warning(self):
