@@ -166,7 +166,7 @@ def _await_quantized_weights() -> None:
     if deepspeed.zero.partition_parameters.top_level_context is None:
         # The config is read now, since the loader hides it from transformers.
         make_init = functools.partial(deepspeed.zero.Init, config_dict_or_path=loading.live_config())
-        shard_loading.await_quantized(PretrainedWeights(make_init, in_block=False))
+        shard_loading.await_quantized(PretrainedWeights(make_init, in_block=False, needs_no_engine=True))
 
 
 quantizers.on_construction(_await_quantized_weights)

@@ -49,10 +49,11 @@ class PretrainedWeights:
     Args:
         find_init: gives the zero.Init. It is called only if something is to be sharded.
         in_block: the script has called from_pretrained inside a zero.Init of its own.
+        needs_no_engine: 0.20.3 would have left the model whole.
     """
 
-    def __init__(self, find_init: Callable[[], Any], in_block: bool) -> None:
-        self._find_init, self.in_block = find_init, in_block
+    def __init__(self, find_init: Callable[[], Any], in_block: bool, needs_no_engine: bool = False) -> None:
+        self._find_init, self.in_block, self._needs_no_engine = find_init, in_block, needs_no_engine
 
     @functools.cached_property
     def _init(self) -> Any:
@@ -131,6 +132,8 @@ class PretrainedWeights:
         for param in params:
             param.ds_dtype_is_open = dtype is None
         sharded_module.adopt(model)
+        if self._needs_no_engine:
+            sharded_module.let_run_without_an_engine(model)
 
     def complete_in(self, owner: Any, method: str, model: nn.Module, then: Callable[[], None] = lambda: None) -> None:
         """The next call of `method` may use the parameters as if they were whole, and make new ones."""

@@ -51,6 +51,28 @@ def watch_forward(module: nn.Module) -> None:
         module.register_forward_hook(_explain_failure, always_call=True)
 
 
+def let_run_without_an_engine(model: nn.Module) -> None:
+    """For a model that 0.20.3 left whole, so that scripts may call it as it is."""
+    if _gather_for_good not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_gather_for_good)
+
+
+def _gather_for_good(model: nn.Module, _inputs: Any) -> None:
+    if model in _trained:
+        return
+    params: list[Any] = [
+        param for param in model.parameters() if shards.is_placeholder(param) and not working_set.serves(param)
+    ]
+    if params:
+        name = type(model).__name__
+        RollCall(f"The first forward of {name}").wait("With no engine, make it on every rank.",
+                                                      first_rank_may_lead=True)
+        names.warn_once(f"{name} was sharded as it loaded and has no engine, so each rank now holds all of it. "
+                        "deepspeed.initialize would keep it in shards.")
+        for param in params:
+            param.all_gather()
+
+
 class EngineClaim:
     """Marks a model as an engine's until remove()."""
 

@@ -16,7 +16,7 @@ from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals import names
 from deepspeed.runtime.zero import shards
 from unit.common import DistributedTest
-from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, assert_sharded, engine_config,
+from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, assert_sharded, device, engine_config,
                          engine_step, plain_step, random_batch, saved, sgd_engine, tiny_model, whole_weights)
 from unit.util import logged_warnings
 from unit.versions import in_dtype, since
@@ -133,3 +133,19 @@ class TestQuantized(DistributedTest):
                 assert param.numel() == 0
                 got, want = param.ds_tensor, want.chunk(2)[dist.get_rank()]
             assert got.dtype == want.dtype and torch.equal(got.cpu().flatten()[:len(want)].float(), want.float())
+
+
+class TestWithoutAnEngine(DistributedTest):
+
+    @FP8
+    def test_a_dequantized_teacher_runs_as_on_the_release_and_can_still_be_trained(self, tmp_path):
+        folder, batches = quantized(tmp_path, "fp8", "qwen2"), [random_batch(0)]
+        options = dict(dequantizing("fp8"), dtype=torch.float32)
+        reference = AutoModelForCausalLM.from_pretrained(folder, **options).to(device())
+        config = transformers.integrations.HfDeepSpeedConfig(engine_config())
+        model = AutoModelForCausalLM.from_pretrained(folder, **options)
+        assert_sharded(model)
+        torch.testing.assert_close(model(**batches[0]).loss, reference(**batches[0]).loss)
+        engine = sgd_engine(model, config.config)
+        for _ in range(2):
+            assert_same_step(engine_step(engine, batches), plain_step(reference, batches))
