@@ -7,11 +7,12 @@
 
 For each kind of batch it prints the peak tensor memory of forward and backward on the worst rank, and how much the
 memory per token grows from the first length to the last. 1.0 is linear. A mask with an entry for each pair of tokens
-would take that towards the ratio of the lengths.
+would take that towards the ratio of the lengths. It exits with an error above 2.
 """
 
 import argparse
 import itertools
+import sys
 import warnings
 from typing import Any
 
@@ -23,6 +24,7 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
+MOST_GROWTH = 2.0
 SIZES = dict(vocab_size=128,
              hidden_size=64,
              intermediate_size=128,
@@ -73,6 +75,11 @@ def peak_bytes(engine: Any, batch: dict) -> int:
     return max(peaks)
 
 
+def print_row(*cells: str) -> None:
+    if dist.get_rank() == 0:
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[4000, 40000])
@@ -81,7 +88,9 @@ def main() -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     deepspeed.init_distributed()
     get_accelerator().set_device(dist.get_local_rank())
-    rows = [["Batch", *(f"{length:,} tokens" for length in lengths), "Growth per token"], ["---"] * (len(lengths) + 2)]
+    print_row("Batch", *(f"{length:,} tokens" for length in lengths), "Growth per token")
+    print_row(*["---"] * (len(lengths) + 2))
+    growths = []
     for case, (kind, sizes) in CASES.items():
         config = transformers.AutoConfig.for_model(kind, **SIZES, **sizes, max_position_embeddings=max(lengths))
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
@@ -91,12 +100,12 @@ def main() -> None:
                                                       sequence_parallel=dict(size=dist.get_world_size()),
                                                       zero_optimization=dict(stage=3, reduce_bucket_size=100_000)))
         peaks = [peak_bytes(engine, make_batch(case, length)) for length in lengths]
-        growth = peaks[-1] / peaks[0] * lengths[0] / lengths[-1]
-        rows.append([case, *(f"{peak / 2**20:.0f} MiB" for peak in peaks), f"{growth:.2f}"])
+        growths.append(peaks[-1] / peaks[0] * lengths[0] / lengths[-1])
+        print_row(case, *(f"{peak / 2**20:.0f} MiB" for peak in peaks), f"{growths[-1]:.2f}")
         engine.destroy()
-    if dist.get_rank() == 0:
-        print("\n".join(f"| {' | '.join(row)} |" for row in rows))
     dist.destroy_process_group()
+    if max(growths) > MOST_GROWTH:
+        sys.exit(f"The memory per token grows {max(growths):.2f} times, which is not linear.")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ New documents in each step should take no longer than the same ones. If they do,
 """
 
 import argparse
+import math
 import statistics
 import sys
 import time
@@ -99,17 +100,24 @@ def main() -> None:
     get_accelerator().set_device(dist.get_local_rank())
     print_row("Savings", "Tokens", "Batch", "Seconds a step", "Tokens a second", "Peak MiB of a rank")
     print_row(*["---"] * 6)
+    slow = []
     for name, (savings, kinds) in SAVINGS.items():
         engine = make_engine(options, savings)
         for length in options.lengths:
+            times = {}
             for kind in kinds:
                 seconds, peak = measure(
                     engine, [make_batch(kind, length, options.words, step) for step in range(WARM_UP + options.steps)])
                 print_row(name, f"{length:,}", kind, f"{seconds:.2f}", f"{length / seconds:,.0f}",
                           f"{peak / 2**20:,.0f}")
+                times[kind] = seconds
+            if times["new documents"] > 2 * times.get("the same documents", math.inf) + 1:
+                slow.append(length)
         engine.destroy()
         del engine
     dist.destroy_process_group()
+    if slow:
+        sys.exit(f"At {slow} tokens, new documents are much slower, as if a kernel planned each shape.")
 
 
 if __name__ == "__main__":

@@ -142,7 +142,10 @@ class Check:
         ]
         command += ["--config", self._scratch / "ds.json", "--ranks", ranks]
         attentions = ["sdpa", "flash_attention_2"] if has_flash and gpus else ["sdpa"]
-        return {f"ds_verify in bf16 with {name}": [*command, "--attention", name] for name in attentions}
+        return {
+            f"ds_verify in bf16 with {name}, SP size {ranks}": [*command, "--attention", name]
+            for name in attentions
+        }
 
     def _test(self, name: str, options: list[str], share: float, beside: dict[str, list]) -> None:
         command = [sys.executable, "-m", "pytest", "-p", "gpu_check.plugin", "-p", "no:cacheprovider", "-q"]

@@ -165,11 +165,15 @@ class _Comparison:
             return [Check("plain", NOT_TRIED, reason=reason)]
         limit = limits(unsharded.values(), precision)
         self._report.notes.append(f"In {precision.name}, a step may have {MARGIN} times the worst unsharded error: "
-                                  f"{limit.update:.1e}." + " That is too wide to show much." * (limit.update > _BLIND))
+                                  f"{limit.update:.1e}.")
         checks = self._round(ranks, trial, wanted, limit, [])
         for check in checks:
             if check.loss_error is not None:
                 check.unsharded_error = unsharded[check.name].update
+                if check.result == EXACT and limit.update > _BLIND:
+                    check.result = NOT_TRIED
+                    check.reason = (f"In {precision.name} this model's own rounding would hide a halved gradient. "
+                                    "--dtype fp32 leaves this round out.")
         return checks
 
     def _avoid_router_choices(self) -> None:

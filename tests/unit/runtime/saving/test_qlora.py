@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """A model with 4-bit weights resumes under the default, strict, load."""
 
+import importlib.util
+
 import peft
 import pytest
 import torch
@@ -29,6 +31,7 @@ def step(engine):
     return loss.item()
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed")
 @pytest.mark.parametrize("stage", [2, 3])
 class TestQlora(DistributedTest):
     reuse_dist_env = True
