@@ -35,7 +35,8 @@ TOPICS = [
             the optimizer's fp32 copy. deepspeed.verify.oracle, which the tests use, compares a step with
             PyTorch's.""",
         files="""zero/{block,constructors,meta_parameters,placement,sharded_module,shards,unfilled_guard}.py
-            zero/exact_ranges.py saving/unread_state.py test_{meta_parameters,shard_at_initialize}.py """ + TEST_HELPERS,
+            zero/exact_ranges.py saving/unread_state.py
+            test_{meta_parameters,shard_at_initialize}.py """ + TEST_HELPERS,
         hunks=[
             In(ZERO_INIT, """wrapped_fn InsertPost*.{__init__,__enter__,__exit__} hook_for_skip_init
                 partition_after.wrapper remember_init_dtype {shutdown,restore}_init_context _zero_init_param
@@ -143,7 +144,8 @@ TOPICS = [
             that pattern. Any head counts work. A model that mixes tokens outside attention is refused by name.""",
         needs=["loss", "from-pretrained"],
         files="""deepspeed/runtime/sequence_parallel/*.py zero/as_one.py hf_internals/{attention,models}.py
-            comm/meeting.py docs/{models,own-loops}.md sequence_parallel/test_{kernels,sliced_inputs,attention,scope}.py""",
+            comm/meeting.py docs/{models,own-loops}.md
+            sequence_parallel/test_{kernels,sliced_inputs,attention,scope}.py""",
         hunks=[In(ULYSSES), In(ENGINE, using=r"_sequence_parallel\.remove")],
         parts=[
             In(SUPPORT, using=r"_attached|has_mpu|registration|_param_dict$|sequence_parallel_size alone|config\.get"),

@@ -90,7 +90,7 @@ def _is_fused(device: torch.device, dtype: torch.dtype, grouped: bool, width: in
     torch.backends.cuda.enable_math_sdp(True)
     try:
         return torch._fused_sdp_choice(query, key, value, None, dropout, True,
-                                       enable_gqa=grouped) != int(SDPBackend.MATH)
+                                       enable_gqa=grouped) != SDPBackend.MATH.value
     finally:
         torch.backends.cuda.enable_math_sdp(was_enabled)
 

@@ -10,7 +10,11 @@ from dataclasses import dataclass
 
 import torch
 
+from deepspeed.utils.torch import required_torch_version
+
 from .sdpa_backends import compute_dtype
+
+_MOST_WASTE = 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,9 @@ class VarlenAttention:
         begins_T[0] = True
         borders = torch.cat((begins_T.nonzero()[:, 0], torch.tensor([len(real_T)])))
         document_T, longest = begins_T.cumsum(0), int(borders.diff().max())
+        # Older kernels keep a number for each head and each document, times the longest.
+        if (len(borders) - 1) * longest > _MOST_WASTE * len(real_T) and not required_torch_version(min_version="2.11"):
+            return None
         left, right = int((index_T - first_T).max()), int((stop_T - 1 - index_T).max())
         if min(left, right) < 0 or not (torch.equal(first_T, borders[document_T - 1].maximum(index_T - left))
                                         and torch.equal(stop_T, borders[document_T].minimum(index_T + right + 1))):
