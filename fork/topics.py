@@ -130,6 +130,7 @@ TOPICS = [
         parts=[
             In(BUILDING, using=r"\.loader\b"),
             In("zero/block.py", "switched _switch"),
+            In("zero/sharded_module.py", "let_run_without_an_engine _gather_for_good"),
             In("zero/placement.py", "cast_open_shards match_open_shards _cast"),
             In("runtime/config_input.py", "precision_is_auto"),
             In("test_{empty_parameters,sharded_module,working_set}.py", using="from_pretrained"),
