@@ -104,7 +104,8 @@ def main() -> None:
         print_row(case, *(f"{peak / 2**20:.0f} MiB" for peak in peaks), f"{growths[-1]:.2f}")
         engine.destroy()
     dist.destroy_process_group()
-    if max(growths) > MOST_GROWTH:
+    # On a few tokens, fixed costs and noise decide the figure.
+    if max(growths) > MOST_GROWTH and lengths[0] >= 1000:
         sys.exit(f"The memory per token grows {max(growths):.2f} times, which is not linear.")
 
 

@@ -54,6 +54,11 @@ class TestDevice(DistributedTest):
         with pytest.raises((RuntimeError, TypeError, ValueError), match=message):
             mistake()
 
+    def test_the_gradient_of_a_complex_product(self):
+        pairs = torch.ones(1, 2, device=device(), requires_grad=True)
+        torch.view_as_real(torch.view_as_complex(pairs) * torch.tensor([2 + 3j]).to(device())).sum().backward()
+        assert pairs.grad.tolist() == [[5, -1]]
+
     def test_what_cuda_allows(self):
         values = torch.arange(3, device=device()) * torch.tensor(2)
         assert values.device == torch.device("sim", dist.get_rank())
