@@ -95,7 +95,8 @@ gpu-check:
 lint: setup
 	$(BIN)/ruff check .
 	@echo yapf --diff; $(BIN)/yapf --diff --parallel $(SOURCES)
-	$(BIN)/mypy
+	@echo mypy; $(BIN)/mypy setup.py fork gpu_check examples benchmarks \
+		$(addprefix build/tree/,$(shell find deepspeed op_builder -name '*.py'))
 
 format: setup
 	@$(BIN)/yapf --in-place --parallel $(SOURCES)

@@ -11,8 +11,8 @@ from unittest import mock
 
 from deepspeed import comm as dist
 from deepspeed.comm import waiting
-from deepspeed.comm.roll_call import RollCall
-from deepspeed.comm.together import FirstError, agree, together
+from deepspeed.comm.store_barrier import StoreBarrier
+from deepspeed.comm.errors import FirstError, agree, propagate_errors
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
 from deepspeed.runtime.saving import files
 from deepspeed.runtime.saving.staging import Stage
@@ -23,7 +23,7 @@ _WHAT = "save_checkpoint"
 
 def wait_for_all_ranks(what: str) -> None:
     advice = f"Call {what} on every rank, not under `if rank == 0`: each one holds a part of the state."
-    RollCall(what).wait(advice, first_rank_may_lead=False)
+    StoreBarrier(what).wait(advice, first_rank_may_lead=False)
 
 
 def prepare(engine: Any) -> None:
@@ -42,7 +42,7 @@ def save(engine: Any, save_dir: str, tag: Any, save_latest: bool, write: Callabl
         engine._unfilled_guard.check()
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     engine._checkpoint_tag_validation(tag)
-    with together(_WHAT):
+    with propagate_errors(_WHAT):
         if (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0:
             engine.checkpoint_engine.makedirs(save_dir, exist_ok=True)
         stage = Stage(_WHAT, save_dir, tag)
@@ -71,7 +71,7 @@ def commit(engine: Any) -> None:
             engine.checkpoint_engine.commit(info)
             agree(_WHAT)
             stage.mark_done()
-        with together(_WHAT):
+        with propagate_errors(_WHAT):
             stage.publish()
             if info.save_latest and dist.get_rank() == 0:
                 with files.naming(os.path.join(info.save_dir, "latest"), "write"):
@@ -89,7 +89,7 @@ def commit_alone(engine: Any) -> None:
 @contextmanager
 def _abandoned_on_error(stage: Stage) -> Iterator[None]:
     try:
-        with together(_WHAT):
+        with propagate_errors(_WHAT):
             yield
     except Exception as error:
         # After a lost connection the others may have gone on, and the stage may be the checkpoint.

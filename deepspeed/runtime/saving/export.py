@@ -17,8 +17,8 @@ from tqdm import tqdm
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.comm import waiting
-from deepspeed.comm.roll_call import RollCall
-from deepspeed.comm.together import FirstError, agree, together
+from deepspeed.comm.store_barrier import StoreBarrier
+from deepspeed.comm.errors import FirstError, agree, propagate_errors
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
 from deepspeed.runtime.hf_internals import adapters, saving
 from deepspeed.runtime.saving import checkpoints, files, folders
@@ -84,13 +84,13 @@ def save_weights_file(engine: Any, folder: str, name: str, exclude_frozen_parame
 def _saving(engine: Any, what: str, sharded: bool) -> Iterator[None]:
     """A model that is not sharded may also be saved by rank 0 alone."""
     if not sharded:
-        with waiting.working(), RollCall(f"{what} at step {engine.global_steps}").led_by_first_rank():
+        with waiting.working(), StoreBarrier(f"{what} at step {engine.global_steps}").led_by_first_rank():
             yield
         return
     checkpoints.wait_for_all_ranks(what)
     if engine._unfilled_guard is not None:
         engine._unfilled_guard.check()
-    with waiting.working(), together(what), placeholders_are_meant():
+    with waiting.working(), propagate_errors(what), placeholders_are_meant():
         yield
 
 

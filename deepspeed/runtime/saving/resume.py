@@ -17,9 +17,9 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.checkpoint.constants import PARAM_GROUPS, PARAM_SHAPES
-from deepspeed.comm import together
-from deepspeed.comm.meeting import Meeting, call_site
-from deepspeed.comm.roll_call import RollCall
+from deepspeed.comm import errors
+from deepspeed.comm.rendezvous import Rendezvous, call_site
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.saving import by_name, checkpoints, files, staging
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import logger
@@ -38,7 +38,7 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
 
     @functools.wraps(load_checkpoint)
     def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        company = nullcontext() if _has_everyone(engine) else together.alone()
+        company = nullcontext() if _has_everyone(engine) else errors.alone()
         checkpoints.prepare(engine)
         torch_load = torch.load
 
@@ -47,7 +47,7 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
                 return torch_load(f, *args, **kwargs)
 
         naming_files = mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file))
-        with company, together.together(_WHAT), naming_files:
+        with company, errors.propagate_errors(_WHAT), naming_files:
             try:
                 return load_checkpoint(engine, *args, **kwargs)
             finally:
@@ -63,25 +63,25 @@ def _has_everyone(engine: Any) -> bool:
     """Waits for them. A load that sends nothing may also be made by some ranks, or by each in turn."""
     is_collective = getattr(engine.optimizer, "persistent_parameters", None) or engine.load_universal_checkpoint()
     if is_collective or engine._config.zero_config.pipeline_loading_checkpoint or "_uncommitted" in vars(engine):
-        RollCall(_WHAT).wait(f"Call {_WHAT} on every rank.", first_rank_may_lead=True)
+        StoreBarrier(_WHAT).wait(f"Call {_WHAT} on every rank.", first_rank_may_lead=True)
         return True
-    return Meeting(f"{_WHAT}/{call_site()}", dist.get_world_group()).has_everyone(
+    return Rendezvous(f"{_WHAT}/{call_site()}", dist.get_world_group()).has_everyone(
         f"Not all ranks are in {_WHAT}, so each loads by itself, and its errors do not reach the others.")
 
 
 def agree() -> None:
-    together.agree(_WHAT)
+    errors.agree(_WHAT)
 
 
 def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
     """A collective. None if nothing has been saved there yet."""
     # Under ZeRO-3 each rank has files of its own, so nodes need no setting to keep them apart.
-    sees_a_part = together.is_alone() and (engine.use_node_local_storage()
-                                           or engine.zero_optimization_partition_weights())
+    sees_a_part = errors.is_alone() and (engine.use_node_local_storage()
+                                         or engine.zero_optimization_partition_weights())
     if tag is None:
         latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
         # Only rank 0's node has the file if storage is local.
-        tags = together.agree(_WHAT, latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
+        tags = errors.agree(_WHAT, latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
         tag = next((tag for tag in tags if tag is not None), None)
         if tag is None:
             _refuse_tag_as_root(load_dir)
@@ -132,7 +132,7 @@ def check(engine: Any, load_dir: str, tag: str, state: dict, *, module_only: boo
             _check_layout(engine, folder, state, optimizer_states)
         elif engine.load_universal_checkpoint():
             _check_groups(engine, folder, state)
-    steps = set(together.agree(_WHAT, state.get("global_steps")))
+    steps = set(errors.agree(_WHAT, state.get("global_steps")))
     if stage_3 and len(steps) > 1:
         raise ZeRORuntimeException(f"The files in {folder} are from different steps, {sorted(steps)}: a save by an "
                                    "earlier version was cut short. Load another tag.")

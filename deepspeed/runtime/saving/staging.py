@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from deepspeed import comm as dist
-from deepspeed.comm.together import agree
+from deepspeed.comm.errors import agree
 from deepspeed.runtime.saving import files
 
 _FILE = re.compile(r"((bf16_)?zero_pp_rank|mp_rank|expp_rank|layer|expert)_\d.*(model|optim)_states\.pt")

@@ -18,7 +18,7 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm import waiting
-from deepspeed.comm.together import FirstError
+from deepspeed.comm.errors import FirstError
 from deepspeed.runtime.zero import shards
 from deepspeed.runtime.zero.utils import is_zero_param
 

@@ -15,8 +15,8 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed import comm as dist
-from deepspeed.comm.meeting import Meeting
-from deepspeed.comm.roll_call import PATIENCE_VARIABLE
+from deepspeed.comm.rendezvous import Rendezvous
+from deepspeed.comm.store_barrier import PATIENCE_VARIABLE
 from deepspeed.utils import logger
 
 from . import one_graph
@@ -80,7 +80,7 @@ class HandSlices:
     def _compare(self, kind: str, own: list) -> bool | None:
         """Whether the ranks' inputs are slices. None if they could not agree."""
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
-        meeting, was_lonely = Meeting(f"slices/{kind}", self._group, own), kind in self._lonely
+        meeting, was_lonely = Rendezvous(f"slices/{kind}", self._group, own), kind in self._lonely
         # Only a later rank can go on with a document, so the first need not be waited for unless one seems to.
         reports = None if was_lonely else meeting.reports([other for other in range(1, size) if other != rank])
         if reports is not None and not any(any(firsts) for _, firsts, _ in (*reports, own)):

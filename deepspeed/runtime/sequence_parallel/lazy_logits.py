@@ -21,7 +21,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deepspeed import comm as dist
-from deepspeed.runtime.zero import as_one
+from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils import log_dist_once
 
@@ -163,7 +163,7 @@ def lazy_head(head: nn.Module, tile_tokens: int | None) -> ExitStack:
 
     with ExitStack() as stack:
         stack.callback(end_forward)
-        stack.enter_context(as_one.muted(head.modules()))
+        stack.enter_context(gather_once.muted(head.modules()))
         stack.callback(patch_method(head, "forward", functools.partial(_forward, head, tile_tokens, made)))
         return stack.pop_all()
 
@@ -172,7 +172,7 @@ def lazy_head(head: nn.Module, tile_tokens: int | None) -> ExitStack:
 def _forward(head: nn.Module, tile_tokens: int | None, made: weakref.WeakSet, forward: Callable, /, *args: Any,
              **kwargs: Any) -> torch.Tensor:
     if kwargs or len(args) != 1 or getattr(args[0], "ndim", None) != 3:
-        return as_one.call_as_one(head.modules(), functools.partial(forward, **kwargs), args)
+        return gather_once.call(head.modules(), functools.partial(forward, **kwargs), args)
     # A GPU needs many tokens to make up for each tile's pass over the weight and its gradient.
     size = tile_tokens or (128 if args[0].device.type == "cpu" else 2048)
     is_linear = getattr(forward, "__func__", None) is nn.Linear.forward and type(
@@ -189,7 +189,7 @@ def _forward(head: nn.Module, tile_tokens: int | None, made: weakref.WeakSet, fo
         hidden_BSD, *weights[:] = _Borrow.apply(hidden_BSD, *call.params)
         return hidden_BSD
 
-    output = as_one.call_as_one(head.modules(), borrow, args)
+    output = gather_once.call(head.modules(), borrow, args)
     return output if sample is None else LazyLogits.of(Recipe(call, output, weights, sample), made)
 
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.meeting import Meeting, call_site
+from deepspeed.comm.rendezvous import Rendezvous, call_site
 from deepspeed.runtime.hf_internals import loaders as hf_loaders
 from deepspeed.utils import groups, log_dist_once
 
@@ -157,7 +157,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
     def _find_company(self, occasion: str) -> None:
         """Leaves out the other replicas if they may stay away, and do."""
         self._everyone = self._invited
-        if self._site is not None and not Meeting(f"{occasion}/{self._site}", self._invited).has_everyone(_APART):
+        if self._site is not None and not Rendezvous(f"{occasion}/{self._site}", self._invited).has_everyone(_APART):
             self._everyone = self._group
         self._uneven_length = count_uneven_steps(self.dl, self._group, self._everyone)
 

@@ -19,7 +19,7 @@ from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
-from deepspeed.runtime.zero import as_one
+from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.sequence.linear_cross_entropy import _accumulate_matmul
 
@@ -145,7 +145,7 @@ class TiledCall:
     @contextmanager
     def _using(self, weights: Tensors) -> Iterator[None]:
         with ExitStack() as stack:
-            stack.enter_context(as_one.muted(self._modules))
+            stack.enter_context(gather_once.muted(self._modules))
             # Its cache would keep a copy of the weights until the engine's forward ends.
             stack.enter_context(
                 torch.autocast(self._device, self.autocast_dtype, self.autocast_dtype is not None, False))

@@ -13,7 +13,7 @@ from torch import nn
 
 from deepspeed.runtime.config_input import DeepSpeedConfigError
 from deepspeed.runtime.hf_internals import models
-from deepspeed.runtime.zero import as_one
+from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.utils import log_dist_once
 
 from .patches import patch_method
@@ -62,7 +62,7 @@ def _forward(mlp: nn.Module, tile_tokens: int | None, forward: Callable, /, *arg
         # Even a single tile goes this way: ranks with other lengths must get their gradients in the same order.
         return recomputed(call, [*inputs, *call.params])
 
-    return as_one.call_as_one(list(mlp.modules())[1:], run, values)
+    return gather_once.call(list(mlp.modules())[1:], run, values)
 
 
 def _warn(mlp: nn.Module, cause: str) -> None:

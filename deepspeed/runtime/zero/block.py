@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed.comm.roll_call import RollCall
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.zero import constructors, exact_ranges, sharded_module, working_set
 from deepspeed.runtime.zero.meta_parameters import MetaModules
 from deepspeed.runtime.zero.pretrained import PretrainedLoader
@@ -38,7 +38,7 @@ class Block:
         self._built = WeakIdKeyDictionary()
 
     def enter(self) -> None:
-        self.roll_call = RollCall("zero.Init", self._init.ds_process_group)
+        self.barrier = StoreBarrier("zero.Init", self._init.ds_process_group)
         self._linear = torch.nn.functional.linear
         self.resume()
 
@@ -55,7 +55,7 @@ class Block:
                 with self._scope:
                     self._finish()
                 return
-            self.roll_call.excuse(error[1])
+            self.barrier.excuse(error[1])
             # It otherwise outlives the block, for the engine.
             torch.nn.functional.linear = self._linear
             self._scope.__exit__(*error)

@@ -151,7 +151,7 @@ class PretrainedLoader:
     @contextmanager
     def _expecting_checkpoint(self) -> Iterator[None]:
         # A rank that could not find the model has raised by now, and one that has to download it is late.
-        self._block.roll_call.wait(_ADVICE, first_rank_may_lead=True, meanwhile=working_set.serve_if_asked)
+        self._block.barrier.wait(_ADVICE, first_rank_may_lead=True, meanwhile=working_set.serve_if_asked)
         self.deferrer = deferrer = Deferrer().__enter__()
         try:
             with without_garbage_collection():

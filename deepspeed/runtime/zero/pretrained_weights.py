@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.comm.together import together
+from deepspeed.comm.errors import propagate_errors
 from deepspeed.runtime.zero import deferred, meta_parameters, sharded_module, shards, working_set
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
@@ -110,7 +110,7 @@ class PretrainedWeights:
         return nn.modules.module.register_module_parameter_registration_hook(take)
 
     def failing_together(self) -> Any:
-        return together("from_pretrained", self._group)
+        return propagate_errors("from_pretrained", self._group)
 
     @contextmanager
     def gathered(self, model: nn.Module) -> Iterator[None]:
@@ -160,7 +160,7 @@ class PretrainedWeights:
             with _ComparingShards(self._are_equal):
                 yield
             for param in filter(is_zero_param, model.parameters()):
-                if param.ds_tensor is None:
+                if param.ds_tensor is None:  # type: ignore[attr-defined]
                     with working_set.collective([param]):
                         deferred.allocate(param)
         # Its reference cycles would keep the shard of a head that has been tied until the next garbage collection.

@@ -15,7 +15,7 @@ from torch import nn
 
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals.names import is_pretrained_model
-from deepspeed.runtime.zero import as_one
+from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.utils import log_dist_once, set_z3_leaf_module, z3_leaf_module
 
 _ROUTED = re.compile(r"(?!.*shared).*experts", re.IGNORECASE)
@@ -60,7 +60,7 @@ def hook_for_outside_calls(leaf: Any, register: Callable[[nn.Module], None]) -> 
         return
     first = next(leaf.parameters())
     for child in leaf.children():
-        with as_one.gated(child.modules(), lambda: leaf.ds_id not in first.ds_active_sub_modules):
+        with gather_once.gated(child.modules(), lambda: leaf.ds_id not in first.ds_active_sub_modules):
             register(child)
 
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.comm.roll_call import RollCall
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.hf_internals import loading, names
 from deepspeed.runtime.zero import copies, empty_saves, meta_parameters, shards, working_set
 from deepspeed.runtime.zero.utils import is_zero_param
@@ -65,8 +65,8 @@ def _gather_for_good(model: nn.Module, _inputs: Any) -> None:
     ]
     if params:
         name = type(model).__name__
-        RollCall(f"The first forward of {name}").wait("With no engine, make it on every rank.",
-                                                      first_rank_may_lead=True)
+        StoreBarrier(f"The first forward of {name}").wait("With no engine, make it on every rank.",
+                                                          first_rank_may_lead=True)
         names.warn_once(f"{name} was sharded as it loaded and has no engine, so each rank now holds all of it. "
                         "deepspeed.initialize would keep it in shards.")
         for param in params:
@@ -149,7 +149,8 @@ def _overwrite(param: Any, value: torch.Tensor, call: list) -> None:
     if hasattr(param, "ds_engine"):
         if _latest_load is not call:
             _latest_load = call
-            RollCall("load_state_dict", param.ds_process_group).wait(_LOAD_ON_EVERY_RANK, first_rank_may_lead=False)
+            StoreBarrier("load_state_dict", param.ds_process_group).wait(_LOAD_ON_EVERY_RANK,
+                                                                         first_rank_may_lead=False)
         if param.ds_status is deepspeed.zero.ZeroParamStatus.INFLIGHT:
             param.ds_engine().empty_partition_cache()
     elif not hasattr(param, "ds_was_meta"):

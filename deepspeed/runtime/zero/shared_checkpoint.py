@@ -12,8 +12,8 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.roll_call import this_rank
-from deepspeed.comm.together import FirstError, agree
+from deepspeed.comm.store_barrier import this_rank
+from deepspeed.comm.errors import FirstError, agree
 from deepspeed.runtime.zero import stored_tensors
 from deepspeed.runtime.zero.shards import Source, source_of
 from deepspeed.utils import logger

@@ -27,7 +27,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.roll_call import RollCall
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.utils import view_as_uint8
 from deepspeed.runtime.zero import shards
 from deepspeed.runtime.zero.torch_calls import (Need, call_across_dtypes, modes_off, name_of, need_of, remove_mode,
@@ -104,7 +104,7 @@ class WorkingSet(TorchFunctionMode):
         super().__init__()
         self._group = group
         self._whole: dict[int, Any] = {}
-        self._flags, self._rounds = RollCall("gathering", group), 0
+        self._flags, self._rounds = StoreBarrier("gathering", group), 0
         self.in_collective = False
 
     @contextmanager

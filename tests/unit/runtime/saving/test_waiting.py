@@ -14,7 +14,7 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.comm import waiting
-from deepspeed.comm.together import agree
+from deepspeed.comm.errors import agree
 from deepspeed.runtime.saving import safetensors_file, weights
 from unit.common import DistributedTest
 from unit.oracle import engine_config, sgd_engine, tiny_model

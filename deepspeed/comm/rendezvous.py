@@ -16,7 +16,7 @@ import torch
 from deepspeed.utils import logger
 
 from . import comm, waiting
-from .roll_call import PATIENCE_VARIABLE, patience_seconds
+from .store_barrier import PATIENCE_VARIABLE, patience_seconds
 
 _CALLERS = 3
 _LIBRARY = re.compile(r"(site|dist)-packages|lib/python3")
@@ -38,7 +38,7 @@ def call_site() -> str:
     return f"{zlib.crc32(repr(lines).encode()):08x}"
 
 
-class Meeting:
+class Rendezvous:
     """One occasion at `place`. Making it announces this rank, with a `report` that JSON can hold."""
 
     def __init__(self, place: str, group: Any, report: Any = None) -> None:

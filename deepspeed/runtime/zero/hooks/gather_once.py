@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from deepspeed.utils import z3_leaf_module
+from deepspeed.utils.z3_leaf_module import z3_leaf_module
 
 _hook_ids: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 
@@ -70,7 +70,7 @@ def _if_open(is_open: Callable[[], bool], hook: Callable, *args: Any) -> Any:
     return hook(*args) if is_open() else None
 
 
-def call_as_one(modules: Iterable[nn.Module], function: Callable[..., torch.Tensor], inputs: tuple) -> torch.Tensor:
+def call(modules: Iterable[nn.Module], function: Callable[..., torch.Tensor], inputs: tuple) -> torch.Tensor:
     """`function(*inputs)`, with the parameters of `modules` gathered for it and again for its backward."""
     owners = [
         module for module in modules

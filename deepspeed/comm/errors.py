@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from . import comm, waiting
-from .roll_call import this_rank
+from .store_barrier import this_rank
 
 _is_alone = ContextVar("is_alone", default=False)
 
@@ -35,7 +35,7 @@ def agree(what: str, report: Any = None, *, error: BaseException | None = None, 
 
 
 @contextmanager
-def together(what: str, group: Any = None) -> Iterator[None]:
+def propagate_errors(what: str, group: Any = None) -> Iterator[None]:
     """A rank that fails inside meets the others at their next agree(), so call that before any collective in it."""
     try:
         yield

@@ -30,7 +30,7 @@ def patience_seconds() -> float:
     return float(os.environ.get(PATIENCE_VARIABLE, 45))
 
 
-class RollCall:
+class StoreBarrier:
     """One occasion on which the ranks of `group` meet. Each rank makes the same ones, in the same order.
 
     Args:
