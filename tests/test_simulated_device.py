@@ -12,7 +12,7 @@ import torch.distributed._functional_collectives as functional
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm import votes
+from deepspeed.comm import flags
 from deepspeed.runtime.sequence_parallel import tiles
 from simulated.collectives import counted_calls
 from unit.common import DistributedTest, build_ops_once
@@ -116,8 +116,8 @@ def step_with_masks_left_on_the_host():
 
 
 def vote_on_the_host():
-    with mock.patch.object(votes, "get_accelerator", lambda: mock.Mock(current_device_name=lambda: "cpu")):
-        assert votes.on_any_rank([dist.get_rank() == 1], None) == [True]
+    with mock.patch.object(flags, "get_accelerator", lambda: mock.Mock(current_device_name=lambda: "cpu")):
+        assert flags.all_reduce_any([dist.get_rank() == 1], None) == [True]
 
 
 @pytest.mark.multigpu

@@ -33,7 +33,7 @@ def dumped_states(folder: str) -> list[str]:
     return sorted({file.rpartition(".")[0] for _, _, files in os.walk(folder) for file in files} - {"step"})
 
 
-def outside_the_optimizer(model_state: dict) -> dict[str, tuple[torch.Size, torch.Tensor]]:
+def unoptimized_params(model_state: dict) -> dict[str, tuple[torch.Size, torch.Tensor]]:
     """The shape and this rank's shard of each parameter that a model_states file holds."""
     shapes, fragments = model_state.get(FROZEN_PARAM_SHAPES) or {}, model_state.get(FROZEN_PARAM_FRAGMENTS) or {}
     found = {name: (shapes.get(name), fragment) for name, fragment in fragments.items()}
@@ -47,7 +47,7 @@ def dump_frozen(files_of_ranks: list[str], exclude: Collection[str], dump: Calla
     shapes = {}
     for rank, path in enumerate(files_of_ranks):
         state = torch_load_mmap(path, map_location="cpu", weights_only=False)
-        for name, (shape, shard) in outside_the_optimizer(state).items():
+        for name, (shape, shard) in unoptimized_params(state).items():
             if name not in exclude and shape.numel():
                 shapes[name] = shape
                 count = max(0, min(len(shard), shape.numel() - rank * len(shard)))

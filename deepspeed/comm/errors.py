@@ -8,24 +8,28 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from . import comm, waiting
-from .store_barrier import this_rank
+from . import comm, host_sync
+from .store_barrier import describe_rank
 
-_is_alone = ContextVar("is_alone", default=False)
+_is_local_only = ContextVar("is_local_only", default=False)
 
 
-def agree(what: str, report: Any = None, *, error: BaseException | None = None, group: Any = None) -> list:
+def all_gather_or_raise(what: str,
+                        report: Any = None,
+                        *,
+                        error: BaseException | None = None,
+                        group: Any = None) -> list:
     """A collective. Returns every rank's report, unless one has an error, which is then raised on all.
 
     Ranks that are early wait outside the collective.
     """
-    if _is_alone.get():
+    if _is_local_only.get():
         if error is not None:
             raise error
         return [report]
     gathered: list = [None] * comm.get_world_size(group)
-    failure = error and f"{what} failed on {this_rank()}: {type(error).__name__}: {error}"
-    waiting.for_all(what, group)
+    failure = error and f"{what} failed on {describe_rank()}: {type(error).__name__}: {error}"
+    host_sync.barrier(what, group)
     comm.all_gather_object(gathered, (failure, report), group=group)
     if failure := next((failure for failure, _ in gathered if failure), None):
         error = error or RuntimeError(failure)
@@ -36,31 +40,31 @@ def agree(what: str, report: Any = None, *, error: BaseException | None = None, 
 
 @contextmanager
 def propagate_errors(what: str, group: Any = None) -> Iterator[None]:
-    """A rank that fails inside meets the others at their next agree(), so call that before any collective in it."""
+    """Call all_gather_or_raise() before any collective inside: a rank that has failed meets the others there."""
     try:
         yield
     except Exception as error:
         if "ds_is_on_every_rank" not in vars(error):
-            agree(what, error=error, group=group)
+            all_gather_or_raise(what, error=error, group=group)
         raise
-    agree(what, group=group)
+    all_gather_or_raise(what, group=group)
 
 
 @contextmanager
-def alone() -> Iterator[None]:
+def local_only() -> Iterator[None]:
     """For a call that the other ranks do not make now. Inside it, this rank agrees with itself."""
-    token = _is_alone.set(True)
+    token = _is_local_only.set(True)
     try:
         yield
     finally:
-        _is_alone.reset(token)
+        _is_local_only.reset(token)
 
 
-def is_alone() -> bool:
-    return _is_alone.get()
+def is_local_only() -> bool:
+    return _is_local_only.get()
 
 
-class FirstError:
+class DeferredError:
     """A context that can be entered many times. It keeps an error for later, while the rank's collectives go on."""
 
     def __init__(self) -> None:
@@ -74,6 +78,6 @@ class FirstError:
             self.error = self.error or error
         return isinstance(error, Exception)
 
-    def raise_it(self) -> None:
+    def reraise(self) -> None:
         if self.error is not None:
             raise self.error

@@ -15,14 +15,14 @@ import torch
 
 from deepspeed.utils import logger
 
-from . import comm, waiting
-from .store_barrier import PATIENCE_VARIABLE, patience_seconds
+from . import comm, host_sync
+from .store_barrier import LONE_RANK_TIMEOUT_ENV, lone_rank_timeout
 
 _CALLERS = 3
 _LIBRARY = re.compile(r"(site|dist)-packages|lib/python3")
 _counts: collections.Counter = collections.Counter()
 # Where a rank has waited in vain, so that it does not again.
-_lonely: set[tuple[str, str]] = set()
+_timed_out: set[tuple[str, str]] = set()
 
 
 def call_site() -> str:
@@ -43,14 +43,14 @@ class Rendezvous:
 
     def __init__(self, place: str, group: Any, report: Any = None) -> None:
         self._ranks = torch.distributed.get_process_group_ranks(group)
-        self._store = waiting.store_of(group)
+        self._store = host_sync.get_store(group)
         self._place = (place, group.group_name)
         self._prefix = f"deepspeed/meeting/{place}/{_counts[self._place]}"
         _counts[self._place] += 1
         if self._store is not None:
             self._store.set(f"{self._prefix}/{comm.get_rank()}", json.dumps(report))
 
-    def reports(self, ranks: list[int] | None = None) -> list | None:
+    def gather(self, ranks: list[int] | None = None) -> list | None:
         """Of these ranks in the group, or of all. None if one does not come in time."""
         if self._store is None:
             return None
@@ -58,7 +58,7 @@ class Rendezvous:
         start = time.monotonic()
         while keys and not self._store.check(keys):
             waited = time.monotonic() - start
-            if waited > patience_seconds() or self._store.check([f"{self._prefix}/outcome"]):
+            if waited > lone_rank_timeout() or self._store.check([f"{self._prefix}/outcome"]):
                 # The outcome may also be that all have come.
                 if self._store.check(keys):
                     break
@@ -66,19 +66,19 @@ class Rendezvous:
             time.sleep(min(0.0005 + waited / 50, 0.5))
         return [json.loads(self._store.get(key)) for key in keys]
 
-    def settle(self, together: bool) -> bool:
+    def decide(self, together: bool) -> bool:
         """The first rank to call this decides for all, also for those that come later."""
         return self._store is not None and self._store.compare_set(f"{self._prefix}/outcome", "",
                                                                    str(together)) == b"True"
 
-    def has_everyone(self, otherwise: str) -> bool:
+    def all_arrived(self, otherwise: str) -> bool:
         """The same answer on every rank. `otherwise` is the warning for ranks that go on by themselves."""
         if self._store is None:
             return True
-        was_lonely = self._place in _lonely
-        if self.settle(not was_lonely and self.reports() is not None):
+        timed_out_before = self._place in _timed_out
+        if self.decide(not timed_out_before and self.gather() is not None):
             return True
-        if not was_lonely:
-            logger.warning(f"{otherwise} If the other ranks are only slow, raise {PATIENCE_VARIABLE} (seconds).")
-        _lonely.add(self._place)
+        if not timed_out_before:
+            logger.warning(f"{otherwise} If the other ranks are only slow, raise {LONE_RANK_TIMEOUT_ENV} (seconds).")
+        _timed_out.add(self._place)
         return False

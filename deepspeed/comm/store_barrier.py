@@ -15,19 +15,19 @@ import torch
 
 from deepspeed.utils import logger
 
-from . import comm, waiting
+from . import comm, host_sync
 
-PATIENCE_VARIABLE = "DS_LONE_RANK_TIMEOUT"
+LONE_RANK_TIMEOUT_ENV = "DS_LONE_RANK_TIMEOUT"
 
 _calls: collections.Counter = collections.Counter()
 
 
-def this_rank() -> str:
+def describe_rank() -> str:
     return f"rank {comm.get_rank()} ({socket.gethostname()})"
 
 
-def patience_seconds() -> float:
-    return float(os.environ.get(PATIENCE_VARIABLE, 45))
+def lone_rank_timeout() -> float:
+    return float(os.environ.get(LONE_RANK_TIMEOUT_ENV, 45))
 
 
 class StoreBarrier:
@@ -47,52 +47,52 @@ class StoreBarrier:
 
     @property
     def _store(self) -> Any:
-        return waiting.store_of(self._group)
+        return host_sync.get_store(self._group)
 
-    def excuse(self, error: BaseException) -> None:
+    def report_failure(self, error: BaseException) -> None:
         """This rank will not come. Whoever waits for it raises."""
         try:
             if self._store is not None:
-                self._store.set(f"{self._prefix}/excuse", f"{this_rank()}: {type(error).__name__}: {error}")
+                self._store.set(f"{self._prefix}/failure", f"{describe_rank()}: {type(error).__name__}: {error}")
         except (RuntimeError, KeyError):
             logger.debug("The other ranks cannot be told of this error.", exc_info=True)
 
-    def raise_flag(self, name: Any) -> None:
+    def set_flag(self, name: Any) -> None:
         if self._store is not None:
             self._store.set(f"{self._prefix}/flag/{name}", "")
 
-    def sees_flag(self, name: Any) -> bool:
+    def has_flag(self, name: Any) -> bool:
         return self._store is not None and self._store.check([f"{self._prefix}/flag/{name}"])
 
-    def wait(self, advice: str, *, first_rank_may_lead: bool, meanwhile: Callable[[], None] = lambda: None) -> None:
+    def wait(self, advice: str, *, fail_if_alone: bool, on_poll: Callable[[], None] = lambda: None) -> None:
         """Return once all ranks are here. Raises at the process group's timeout.
 
         Args:
             advice: ends the warning and the error about absent ranks.
-            first_rank_may_lead: otherwise it gives up early if it is alone, which `if rank == 0` would explain.
+            fail_if_alone: the first rank gives up early if it is alone, which `if rank == 0` would explain.
         """
         store = self._store
         if len(self._ranks) == 1 or store is None:
             return
         self._round += 1
-        prefix, excuse = f"{self._prefix}/{self._round}", f"{self._prefix}/excuse"
+        prefix, failure = f"{self._prefix}/{self._round}", f"{self._prefix}/failure"
         store.set(f"{prefix}/{comm.get_rank()}", "")
         if store.add(f"{prefix}/count", 1) == len(self._ranks):
             store.set(f"{prefix}/all", "")
         timeout = store.timeout.total_seconds()
-        patience = min(patience_seconds(), timeout)
+        short_timeout = min(lone_rank_timeout(), timeout)
         start, warned = time.monotonic(), False
         while not store.check([f"{prefix}/all"]):
-            if store.check([excuse]):
-                raise RuntimeError(f"{self._what} failed on {store.get(excuse).decode()}\n{advice}")
-            meanwhile()
+            if store.check([failure]):
+                raise RuntimeError(f"{self._what} failed on {store.get(failure).decode()}\n{advice}")
+            on_poll()
             waited = time.monotonic() - start
-            if waited >= (timeout if warned else patience) and (absent := self._absent(prefix)):
+            if waited >= (timeout if warned else short_timeout) and (absent := self._absent(prefix)):
                 message = f"{self._what} has waited {waited:.0f} s for ranks {absent}. {advice}"
                 alone = comm.get_rank() == self._ranks[0] and len(absent) == len(self._ranks) - 1
-                if alone and not first_rank_may_lead:
+                if alone and fail_if_alone:
                     self._withdraw(prefix)
-                    raise RuntimeError(f"{message} If they are only slow, raise {PATIENCE_VARIABLE} (seconds).")
+                    raise RuntimeError(f"{message} If they are only slow, raise {LONE_RANK_TIMEOUT_ENV} (seconds).")
                 if waited >= timeout:
                     self._withdraw(prefix)
                     raise RuntimeError(message)
@@ -101,29 +101,30 @@ class StoreBarrier:
             time.sleep(min(0.0005 + waited / 50, 0.5))
 
     @contextmanager
-    def led_by_first_rank(self) -> Iterator[None]:
+    def first_rank_writes(self) -> Iterator[None]:
         """For work that the first rank does, and may come for alone. Others that come wait for its outcome."""
         store, is_first = self._store, comm.get_rank() == self._ranks[0]
         if is_first:
-            self.raise_flag("begun")
+            self.set_flag("begun")
         try:
             yield
         except Exception as error:
             if is_first:
-                self.excuse(error)
+                self.report_failure(error)
             raise
         finally:
             if is_first and store is not None:
                 store.set(f"{self._prefix}/done", "")
         if not is_first and store is not None:
-            deadline = time.monotonic() + patience_seconds()
-            while not self.sees_flag("begun"):
+            deadline = time.monotonic() + lone_rank_timeout()
+            while not self.has_flag("begun"):
                 if time.monotonic() > deadline:
                     return logger.warning(f"Rank {self._ranks[0]} has not called {self._what}, and only it writes.")
                 time.sleep(0.01)
-            waiting.until(self._what, lambda: store.check([f"{self._prefix}/done"]), lambda: self._ranks[:1])
-            if store.check([f"{self._prefix}/excuse"]):
-                raise RuntimeError(f"{self._what} failed on {store.get(f'{self._prefix}/excuse').decode()}")
+            host_sync.wait_while_alive(self._what, lambda: store.check([f"{self._prefix}/done"]),
+                                       lambda: self._ranks[:1])
+            if store.check([f"{self._prefix}/failure"]):
+                raise RuntimeError(f"{self._what} failed on {store.get(f'{self._prefix}/failure').decode()}")
 
     def _absent(self, prefix: str) -> list[int]:
         return [rank for rank in self._ranks if not self._store.check([f"{prefix}/{rank}"])]

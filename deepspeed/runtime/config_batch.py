@@ -60,7 +60,7 @@ def count_replicas(config: dict, mpu: Any = None, mesh_device: Any = None) -> Re
     return Replicas(count, origin, True)
 
 
-def settle_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) -> int:
+def resolve_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) -> int:
     """Make the batch sizes in `config` integers, check them, and return the replica count that they fit.
 
     Args:
@@ -84,7 +84,7 @@ def settle_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) -
 def check_batch_attributes(config: Any) -> None:
     """For code that sets the sizes on a DeepSpeedConfig, and has it work out the others again."""
     sizes = {key: getattr(config, key) for key in BATCH_KEYS}
-    settle_batch_sizes(sizes, Replicas(config.world_size, "the config's world_size", True), provisional=False)
+    resolve_batch_sizes(sizes, Replicas(config.world_size, "the config's world_size", True), provisional=False)
 
 
 def _mismatch(total: int, factors: dict[str, int], replicas: Replicas) -> str:

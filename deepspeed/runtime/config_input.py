@@ -18,7 +18,7 @@ import hjson
 
 from deepspeed.utils import logger
 
-from .config_spelling import warn_about_slips
+from .config_spelling import warn_about_typos
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
 
 AUTO = "auto"
@@ -102,7 +102,7 @@ def normalize_config(config: dict, *, provisional: bool = False, unused: Collect
         provisional: refuse no "auto", because someone may still fill it in.
         unused: top-level sections that will not be read, and so may keep an "auto" that needs a value.
     """
-    warn_about_slips(config)
+    warn_about_typos(config)
     autos: list[str] = []
     plain = _plain(config, "", autos)
     if provisional:

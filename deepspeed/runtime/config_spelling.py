@@ -27,15 +27,15 @@ TOP_LEVEL_KEYS = frozenset("""
 _said: set[str] = set()
 
 
-def warn_about_slips(config: dict) -> None:
+def warn_about_typos(config: dict) -> None:
     """Once for each, since a config is read several times. Other unknown keys may be the script's own."""
-    for message in slips(config):
+    for message in find_typos(config):
         if message not in _said:
             _said.add(message)
             logger.warning(message)
 
 
-def slips(config: dict) -> Iterator[str]:
+def find_typos(config: dict) -> Iterator[str]:
     zero_keys = {key for name, field in DeepSpeedZeroConfig.model_fields.items() for key in (name, field.alias) if key}
     for key in config:
         if not isinstance(key, str) or key in TOP_LEVEL_KEYS:

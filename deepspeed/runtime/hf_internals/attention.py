@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .names import MODELING, doing_without, find, gone, is_version_4
+from .names import MODELING, find, is_version_4, missing_name_error, warn_fallback
 
 _MASKING = "transformers.masking_utils"
 
@@ -63,7 +63,7 @@ def is_registered(name: str | None) -> bool:
 
 def registry() -> Any:
     if (functions := find(MODELING, "ALL_ATTENTION_FUNCTIONS")) is None:
-        raise gone(f"{MODELING}.ALL_ATTENTION_FUNCTIONS")
+        raise missing_name_error(f"{MODELING}.ALL_ATTENTION_FUNCTIONS")
     return functions
 
 
@@ -145,7 +145,7 @@ def _mask_registry() -> Any:
     """None before transformers 4.53, where each model builds its own mask."""
     masks = find(_MASKING, "ALL_MASK_ATTENTION_FUNCTIONS")
     if masks is None and not is_version_4():
-        doing_without(f"{_MASKING}.ALL_MASK_ATTENTION_FUNCTIONS",
+        warn_fallback(f"{_MASKING}.ALL_MASK_ATTENTION_FUNCTIONS",
                       "sequence parallelism works out each layer's mask from the arguments of its attention")
     return masks
 

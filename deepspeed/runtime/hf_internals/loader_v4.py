@@ -15,7 +15,7 @@ import torch
 from deepspeed.runtime.zero.utils import is_zero_param
 
 from . import quantizers
-from .loading import is_sharded_load, is_zero3, refuse_mismatches, size_mismatch, told_of_zero3
+from .loading import is_sharded_load, is_zero3, override_zero3_flag, refuse_mismatches, size_mismatch
 from .names import MODELING, Hooks, warn_once
 from .ties import tied_weights
 
@@ -63,9 +63,9 @@ def _load_whole(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
     warn_once("Each rank holds the whole model while it loads a TensorFlow or Flax checkpoint. To avoid that, load it "
               "once without DeepSpeed and call save_pretrained.")
     model = arguments["model"]
-    with weights.touching():
+    with weights.gather_on_access():
         _initialize(model, model.state_dict().keys())
-    weights.complete_in(model, "tie_weights", model)
+    weights.finalize_in(model, "tie_weights", model)
     with weights.gathered(model):
         return load(**arguments)
 
@@ -75,13 +75,13 @@ def _load_dequantized(weights: Any, load: Callable, arguments: dict[str, Any]) -
     assign_from_file = sys.modules[MODELING]._load_state_dict_into_meta_model
 
     def assign_shards(*args: Any, **kwargs: Any) -> Any:
-        with weights.taking_what_is_assigned():
+        with weights.shard_on_assignment():
             return assign_from_file(*args, **kwargs)
 
     assigning = mock.patch.object(sys.modules[MODELING], "_load_state_dict_into_meta_model", assign_shards)
-    with weights.failing_together(), told_of_zero3(False), assigning:
+    with weights.propagate_errors(), override_zero3_flag(False), assigning:
         report = load(**arguments)
-    weights.complete_in(arguments["model"], "tie_weights", arguments["model"])
+    weights.finalize_in(arguments["model"], "tie_weights", arguments["model"])
     return report
 
 
@@ -89,10 +89,10 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
     model = arguments["model"]
     if getattr(model.config, "torchscript", False):
         # It then copies tied weights.
-        weights.complete_in(model, "tie_weights", model)
+        weights.finalize_in(model, "tie_weights", model)
     load_file = functools.partial(sys.modules[MODELING].load_state_dict,
                                   weights_only=arguments.get("weights_only", True))
-    with weights.reading(arguments["checkpoint_files"], arguments["state_dict"], load_file) as tensors:
+    with weights.open_checkpoint(arguments["checkpoint_files"], arguments["state_dict"], load_file) as tensors:
         report, stored = _match(load, arguments, tensors)
         state = model.state_dict(keep_vars=True)
         # A module's extra state has no fixed shape, and is no tensor of its own.
@@ -100,8 +100,8 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
         state = {name: tensor for name, tensor in state.items() if torch.is_tensor(tensor) and name not in extra}
         stored = {name: stored[name] for name in state if name in stored}
         refuse_mismatches([
-            size_mismatch(name, tensor, tensor.outline.shape, state[name].shape) for name, tensor in stored.items()
-            if tensor.outline.shape != state[name].shape
+            size_mismatch(name, tensor, tensor.spec.shape, state[name].shape) for name, tensor in stored.items()
+            if tensor.spec.shape != state[name].shape
         ])
         # A tied weight is read once. If both are stored, the one that the other is tied to counts.
         copies = tied_weights(model)
@@ -110,7 +110,7 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
             chosen.setdefault(id(state[name]), name)
         missing = {name for name, tensor in state.items() if id(tensor) not in chosen}
         # This comes first, since a module's initialisation overwrites all its weights and not only the missing ones.
-        with weights.touching():
+        with weights.gather_on_access():
             _initialize(model, missing)
         # It may have replaced some of them.
         state = model.state_dict(keep_vars=True)
@@ -118,28 +118,28 @@ def _load(weights: Any, load: Callable, arguments: dict[str, Any]) -> Any:
         place = {key: number for number, key in enumerate(tensors)}
         for name in sorted(chosen.values(), key=lambda name: place[stored[name].key]):
             if is_zero_param(target := state[name]):
-                weights.write(target, stored[name])
+                weights.load_param(target, stored[name])
             else:
-                target.data = stored[name].whole().to(weights.device, target.dtype)
+                target.data = stored[name].full_tensor().to(weights.device, target.dtype)
         for name, tensor in extra.items():
-            model.get_submodule(name.rpartition(".")[0]).set_extra_state(tensor.whole().to(weights.device))
-    with weights.completing(model, missing):
+            model.get_submodule(name.rpartition(".")[0]).set_extra_state(tensor.full_tensor().to(weights.device))
+    with weights.finalizing(model, missing):
         return report
 
 
 def _match(load: Callable, arguments: dict[str, Any], tensors: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """What `load` returns, and the stored tensors by their names in the model."""
     model, stored = arguments["model"], {}
-    outlines = {key: torch.empty_like(tensor.outline, device="meta") for key, tensor in tensors.items()}
-    by_outline = {id(outlines[key]): tensor for key, tensor in tensors.items()}
+    specs = {key: torch.empty_like(tensor.spec, device="meta") for key, tensor in tensors.items()}
+    by_spec = {id(specs[key]): tensor for key, tensor in tensors.items()}
 
     def note(part: Any, renamed: dict[str, torch.Tensor]) -> list[str]:
         prefix = "" if part is model else f"{model.base_model_prefix}."
-        stored.update({prefix + name: by_outline[id(outline)] for name, outline in renamed.items()})
+        stored.update({prefix + name: by_spec[id(spec)] for name, spec in renamed.items()})
         return []
 
     # zero.Init has seen to the modules that are kept in fp32.
-    changes = dict(state_dict=outlines, checkpoint_files=None, sharded_metadata=None, keep_in_fp32_regex=None)
+    changes = dict(state_dict=specs, checkpoint_files=None, sharded_metadata=None, keep_in_fp32_regex=None)
     with (mock.patch.object(sys.modules[MODELING], "_load_state_dict_into_zero3_model",
                             note), mock.patch.object(model, "_initialize_missing_keys", lambda *_: None)):
         return load(**{**arguments, **changes}), stored
@@ -153,7 +153,7 @@ def _initialize(model: Any, missing: Collection[str]) -> None:
         if not (name in holders if name else missing):
             module._is_hf_initialized = True
     initialize = getattr(model, "initialize_weights", lambda: model.apply(model._initialize_weights))
-    with told_of_zero3(False):
+    with override_zero3_flag(False):
         initialize()
         # transformers ties afterwards, so a tied head's initialisation must not be the last word on its table.
         if tables := {table for table in tied_weights(model).values() if table in missing}:

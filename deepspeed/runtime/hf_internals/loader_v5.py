@@ -19,7 +19,7 @@ import torch
 from deepspeed.runtime.zero.utils import is_zero_param
 
 from . import patterns, quantizers
-from .loading import is_sharded_load, is_zero3, refuse_mismatches, size_mismatch, told_of_zero3
+from .loading import is_sharded_load, is_zero3, override_zero3_flag, refuse_mismatches, size_mismatch
 from .names import MODELING, Hooks, model_base_class
 
 _CORE = "transformers.core_model_loading"
@@ -85,7 +85,7 @@ def replacements(base: Any, weights: Any, when_done: Callable[[], None]) -> dict
             with _finalizing(weights, model, report=(*args, *kwargs.values())[0]):
                 result = finalize(model, load_config, *args, **kwargs)
             if load_config.hf_quantizer is not None:
-                weights.complete_in(load_config.hf_quantizer, "postprocess_model", model)
+                weights.finalize_in(load_config.hf_quantizer, "postprocess_model", model)
             return result
         finally:
             when_done()
@@ -104,7 +104,7 @@ class _Unread:
 
     @property
     def shape(self) -> torch.Size:
-        return self.tensor.outline.shape
+        return self.tensor.spec.shape
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point
@@ -113,7 +113,7 @@ class _Unread:
         return replace(self, dtype=dtype or self.dtype)
 
     def read(self) -> torch.Tensor:
-        return self.tensor.whole().to(dtype=self.dtype)
+        return self.tensor.full_tensor().to(dtype=self.dtype)
 
 
 def _load(weights: Any, load_from: Callable[[dict], Any], model: Any, state_dict: Any, files: Any,
@@ -143,12 +143,12 @@ def _load(weights: Any, load_from: Callable[[dict], Any], model: Any, state_dict
             # Such a model is built on the meta device, and the checkpoint has a say in its shapes and dtypes.
             set_param(model, name, torch.empty(value.shape, dtype=value.dtype, device="meta"), *args, **kwargs)
             if (placed := getattr(module, key)) is not target:
-                return weights.take(placed, origin if is_unread else value)
+                return weights.shard_and_load(placed, origin if is_unread else value)
         if torch.is_tensor(target) and value.shape != target.shape:
             mismatched.add((name, value.shape, target.shape))
             mismatches.append(size_mismatch(name, origin, value.shape, target.shape))
         elif is_zero_param(target):
-            weights.write(target, origin if is_unread else value)
+            weights.load_param(target, origin if is_unread else value)
             target._is_hf_initialized = True
         elif key == "_extra_state":
             # set_param knows of it only since 5.4.
@@ -159,12 +159,12 @@ def _load(weights: Any, load_from: Callable[[dict], Any], model: Any, state_dict
         missing.discard(name)
 
     with ExitStack() as stack:
-        tensors = stack.enter_context(weights.reading(files, state_dict, load_file))
-        for context in (patterns.compiled_on_use(), told_of_zero3(False),
+        tensors = stack.enter_context(weights.open_checkpoint(files, state_dict, load_file))
+        for context in (patterns.compiled_on_use(), override_zero3_flag(False),
                         mock.patch.object(core, "set_param_for_module", place),
                         mock.patch.object(core.WeightConverter, "materialize_tensors", read_for_conversion)):
             stack.enter_context(context)
-        result = load_from({key: _Unread(tensor, tensor.outline.dtype) for key, tensor in tensors.items()})
+        result = load_from({key: _Unread(tensor, tensor.spec.dtype) for key, tensor in tensors.items()})
         if errors := (result[0] if isinstance(result, tuple) else result).conversion_errors:
             name, error = next(iter(errors.items()))
             folder = load_config.pretrained_model_name_or_path
@@ -179,12 +179,12 @@ def _finalizing(weights: Any, model: Any, report: Any) -> Iterator[None]:
 
     def initialize_missing(*_: Any) -> None:
         # Its ZeRO-3 branches gather all missing parameters at once, and some models' compute on rank 0 alone.
-        with told_of_zero3(False):
+        with override_zero3_flag(False):
             model.initialize_weights()
 
     vars(model)["_initialize_missing_keys"] = initialize_missing
     try:
-        with weights.completing(model, report.missing_keys | {name for name, *_ in report.mismatched_keys}):
+        with weights.finalizing(model, report.missing_keys | {name for name, *_ in report.mismatched_keys}):
             yield
     finally:
         del vars(model)["_initialize_missing_keys"]

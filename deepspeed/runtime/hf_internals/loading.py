@@ -69,7 +69,7 @@ def refuse_mismatches(mismatches: list[str]) -> None:
         raise ValueError("\n".join([*mismatches, "Pass ignore_mismatched_sizes=True to initialise these anew."]))
 
 
-def told_of_zero3(enabled: bool = True) -> Any:
+def override_zero3_flag(enabled: bool = True) -> Any:
     """A context in which transformers acts as if an HfDeepSpeedConfig were alive, or as if none were, if it can."""
     if is_zero3() == enabled or first_missing(SWITCH_HOOKS):
         return nullcontext()
@@ -78,15 +78,15 @@ def told_of_zero3(enabled: bool = True) -> Any:
 
 
 @contextmanager
-def zero3_route(construct_in: Callable[[], Any]) -> Iterator[None]:
+def force_zero3_path(construct_in: Callable[[], Any]) -> Iterator[None]:
     """`construct_in` makes the context in which the model's constructor runs, in place of a new zero.Init."""
     # It is set inside from_config, whose constructor may load a part.
     in_a_block = mock.patch.object(sys.modules[MODELING], "_is_ds_init_called", False)
-    with told_of_zero3(), in_a_block, mock.patch("deepspeed.zero.Init", lambda **_: construct_in()):
+    with override_zero3_flag(), in_a_block, mock.patch("deepspeed.zero.Init", lambda **_: construct_in()):
         yield
 
 
-def bad_files_left_to_the_loader() -> Any:
+def defer_file_errors() -> Any:
     """transformers 4 reads a file's metadata before it builds the model, and fails there without naming the file."""
     if not is_version_4() or (open_file := find(MODELING, "safe_open")) is None:
         return nullcontext()

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .names import gone, model_base_class
+from .names import missing_name_error, model_base_class
 
 # The layer types whose only link between tokens is the registered attention function.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
@@ -71,7 +71,7 @@ def swap_loss_function(model: Any, replacement: Callable) -> Callable[[], None]:
     """Give this one model another loss_function. Returns the function that undoes it."""
     attribute = getattr(type(model), "loss_function", None)
     if not isinstance(attribute, property) or attribute.fset is None:
-        raise gone("a settable PreTrainedModel.loss_function")
+        raise missing_name_error("a settable PreTrainedModel.loss_function")
     had_its_own, original = "_loss_function" in vars(model), model.loss_function
     model.loss_function = replacement
 

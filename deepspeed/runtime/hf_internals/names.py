@@ -55,7 +55,7 @@ def _look_up(module_name: str, path: str) -> Any:
     return functools.reduce(getattr, path.split("."), importlib.import_module(module_name))
 
 
-def doing_without(name: str, consequence: str) -> None:
+def warn_fallback(name: str, consequence: str) -> None:
     warn_once(f"transformers {_version()} has no {name}, so {consequence}. DeepSpeed is tested with transformers "
               f"{', '.join(TESTED_VERSIONS)}.")
 
@@ -67,7 +67,7 @@ def warn_once(message: str) -> None:
         logger.warning(message)
 
 
-def gone(name: str) -> RuntimeError:
+def missing_name_error(name: str) -> RuntimeError:
     """For a name without which the result would be wrong."""
     return RuntimeError(f"DeepSpeed needs {name}, which transformers {_version()} does not have. Install a version "
                         f"that it is tested with ({', '.join(TESTED_VERSIONS)}): "

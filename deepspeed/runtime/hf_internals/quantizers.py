@@ -48,7 +48,7 @@ def loads_into_shards(quantizer: Any, state_dict: Any, *, kept_too: bool) -> boo
     return False
 
 
-def conversions_forgotten(model: Any) -> Any:
+def without_dequantize_conversions(model: Any) -> Any:
     """A context for saving. In some versions a dequantized model remembers conversions that must not be undone."""
     conversions = getattr(model, "_weight_conversions", None) or ()
     operations = (operation for conversion in conversions for operation in getattr(conversion, "operations", ()))

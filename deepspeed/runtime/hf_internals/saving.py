@@ -15,8 +15,8 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import adapters, quantizers
-from .names import MODELING, doing_without, first_missing, is_pretrained_model, is_version_4
+from . import peft_models, quantizers
+from .names import MODELING, first_missing, is_pretrained_model, is_version_4, warn_fallback
 from .ties import tied_weights
 
 _CORE = "transformers.core_model_loading"
@@ -30,9 +30,9 @@ _HOOKS = {
 def is_exportable(model: Any) -> bool:
     """Whether its own save_pretrained is one that is known here. A quantizer has a format of its own."""
     own = getattr(type(model), "save_pretrained", None)
-    if adapters.is_peft_model(model):
+    if peft_models.is_peft_model(model):
         return own is sys.modules["peft"].PeftModel.save_pretrained
-    has_quantizer = getattr(model, "hf_quantizer", None) is not None and not adapters.has_adapter(model)
+    has_quantizer = getattr(model, "hf_quantizer", None) is not None and not peft_models.has_adapter(model)
     return is_pretrained_model(model) and own is _base_method() and not has_quantizer
 
 
@@ -44,7 +44,7 @@ def is_tied(model: Any, name: str) -> bool:
     return any(name in pair for pair in tied_weights(model).items())
 
 
-def left_out(model: Any, tensors: dict[str, Any]) -> set[str]:
+def keys_to_skip(model: Any, tensors: dict[str, Any]) -> set[str]:
     """The names that from_pretrained does not need."""
     ties = tied_weights(model)
     tied = {target for target, source in ties.items() if source in tensors and tensors.get(target) is tensors[source]}
@@ -65,7 +65,7 @@ def save_configs(model: Any, folder: Path, untied: bool) -> None:
         takes = inspect.signature(save).parameters.values()
         if not any(option.name == "state_dict" or option.kind is option.VAR_KEYWORD for option in takes):
             save = _base_method()
-        with quantizers.conversions_forgotten(model):
+        with quantizers.without_dequantize_conversions(model):
             save(model, folder, state_dict={})
     for path in folder.glob("model*.safetensors*"):
         path.unlink()
@@ -79,14 +79,14 @@ class Conversions:
         groups: the names of the others, by those that are converted together.
     """
 
-    def __init__(self, model: Any, outlines: dict[str, torch.Tensor], names: list[str], wanted: bool) -> None:
-        self._model, self._outlines = model, outlines
+    def __init__(self, model: Any, specs: dict[str, torch.Tensor], names: list[str], wanted: bool) -> None:
+        self._model, self._specs = model, specs
         self.renamed = {name: name for name in names}
         self.groups: list[list[str]] = []
         if not (wanted and is_pretrained_model(model)) or is_version_4():
             return
         if missing := first_missing(_HOOKS):
-            doing_without(missing, "the weights are saved as the model has them, as with save_original_format=False")
+            warn_fallback(missing, "the weights are saved as the model has them, as with save_original_format=False")
             return
         converter = sys.modules[_CORE].WeightConverter
         add_tensor = converter.add_tensor
@@ -99,10 +99,10 @@ class Conversions:
             add_tensor(self, target_key, source_key, *args, **kwargs)
 
         with mock.patch.multiple(converter, add_tensor=note, convert=lambda *_, **__: nothing):
-            stored = self._revert({name: outlines[name] for name in names})
+            stored = self._revert({name: specs[name] for name in names})
         self.groups = [sorted(group) for group in groups.values()]
-        name_of = {id(outlines[name]): name for name in names}
-        self.renamed = {name_of[id(outline)]: key for key, outline in stored.items()}
+        name_of = {id(specs[name]): name for name in names}
+        self.renamed = {name_of[id(spec)]: key for key, spec in stored.items()}
 
     def convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         with self._true_shapes():
@@ -113,15 +113,15 @@ class Conversions:
                 return self._revert(tensors)
 
     def _revert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        with quantizers.conversions_forgotten(self._model):
+        with quantizers.without_dequantize_conversions(self._model):
             return sys.modules[_CORE].revert_weight_conversion(self._model, dict(tensors))
 
     @contextmanager
     def _true_shapes(self) -> Iterator[None]:
         """Some conversions decide by the shape of the model's parameter."""
         find = self._model.get_parameter
-        with mock.patch.object(self._model, "get_parameter", lambda name: self._outlines[name]
-                               if name in self._outlines else find(name)):
+        with mock.patch.object(self._model, "get_parameter", lambda name: self._specs[name]
+                               if name in self._specs else find(name)):
             yield
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
-from . import loader_v4, loader_v5, loading, names, own_loader
+from . import loader_v4, loader_v5, loading, names, stock_loader
 
 _pending = ExitStack()
 _awaited: list[Any] = []
@@ -27,8 +27,8 @@ def installed(weights: Any, when_done: Callable[[], None] = lambda: None) -> Ite
     """`weights` is a PretrainedWeights. Without a hook transformers' loader stays."""
     _pending.close()
     if missing := missing_hook():
-        names.doing_without(missing, "from_pretrained reads the whole checkpoint, and rank 0 sends the weights")
-        loader = own_loader.sharing_errors(when_done)
+        names.warn_fallback(missing, "from_pretrained reads the whole checkpoint, and rank 0 sends the weights")
+        loader = stock_loader.broadcast_load_errors(when_done)
     else:
         base = names.model_base_class()
         loader = mock.patch.multiple(base, **_loader().replacements(base, weights, when_done))
@@ -37,7 +37,7 @@ def installed(weights: Any, when_done: Callable[[], None] = lambda: None) -> Ite
 
 
 @contextmanager
-def until_loaded(weights: Any) -> Iterator[None]:
+def install_until_loaded(weights: Any) -> Iterator[None]:
     """Like installed, but it lasts beyond a context that ends without an error, until the model has its weights."""
 
     def when_done() -> None:
@@ -53,17 +53,17 @@ def until_loaded(weights: Any) -> Iterator[None]:
         raise
 
 
-def constructing_for_own_loader(weights: Any) -> Any:
+def constructing_for_stock_loader(weights: Any) -> Any:
     """A context for the model's constructor, where a hook is missing."""
-    return own_loader.tying_by_values(weights, _pending.close)
+    return stock_loader.gather_for_tying(weights, _pending.close)
 
 
-def await_quantized(weights: Any) -> None:
+def install_for_quantized(weights: Any) -> None:
     """Like until_loaded, for a model that is being built with no zero.Init. It may be called many times for one."""
     if _awaited:
         return
     if missing := missing_hook():
-        return names.doing_without(missing, "each rank loads the whole of a quantized model")
+        return names.warn_fallback(missing, "each rank loads the whole of a quantized model")
     _pending.enter_context(installed(weights, _pending.close))
     _awaited.append(weights)
     _pending.callback(_awaited.clear)

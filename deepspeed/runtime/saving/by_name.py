@@ -14,10 +14,10 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, PARAM, PARAM_SHAPES
-from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, outside_the_optimizer
+from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, unoptimized_params
 from deepspeed.runtime.saving import files
-from deepspeed.runtime.zero import shards
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.utils import ZeRORuntimeException, is_zero_param
 from deepspeed.utils import logger
 
@@ -76,7 +76,7 @@ def layout_difference(saved: Layout | None, current: Layout | None) -> str | Non
 def check_shapes(engine: Any, state: dict) -> None:
     """The placeholders of a ZeRO-3 module state fit any shape."""
     saved = {name: shape for group in state.get(PARAM_SHAPES) or () for name, shape in group.items()}
-    saved.update({name: shape for name, (shape, _) in outside_the_optimizer(state).items()})
+    saved.update({name: shape for name, (shape, _) in unoptimized_params(state).items()})
     absent = []
     for name, param in engine.module.named_parameters():
         if saved.get(name) is not None and tuple(saved[name]) != tuple(param.ds_shape):
@@ -89,7 +89,7 @@ def check_shapes(engine: Any, state: dict) -> None:
 
 def restore_shards(engine: Any, state: dict) -> None:
     """Restores those that are outside the optimizer both in `state` and now."""
-    saved = outside_the_optimizer(state)
+    saved = unoptimized_params(state)
     for name, param in _unoptimized(engine):
         if name in saved:
             engine._restore_frozen_param_fragment(param, saved[name][1].data)
@@ -108,7 +108,7 @@ def restore_weights(engine: Any, load_dir: str, tag: str) -> bool:
     if (of_ranks := engine._get_all_zero_checkpoints(load_dir, tag)) is None:
         raise FileNotFoundError(f"{os.path.join(load_dir, tag)} lacks optim_states files, which hold the weights.")
     optimizer_state = of_ranks[dist.get_rank(engine.optimizer.dp_process_group)]
-    saved = {name: shard for name, (_, shard) in outside_the_optimizer(state).items()}
+    saved = {name: shard for name, (_, shard) in unoptimized_params(state).items()}
     params, optimized = dict(engine.module.named_parameters()), optimized_names(engine)
     for shapes, flat in zip(state[PARAM_SHAPES], optimizer_state[FP32_FLAT_GROUPS], strict=True):
         sizes = [math.ceil(math.prod(shape) / engine.seq_dp_world_size) for shape in shapes.values()]
@@ -147,7 +147,7 @@ def restore_universal(engine: Any, folder: str, state: dict) -> None:
             raise ZeRORuntimeException(f"size mismatch for {name}: {folder} has {values.numel()} elements, and the "
                                        f"model has the shape {tuple(shape)}.")
         elif is_zero_param(param):
-            shards.overwrite(param, shards.source_of(values))
+            shards.overwrite(param, shards.reader_of(values))
         else:
             param.copy_(values)
     _warn_of(absent)
@@ -164,14 +164,14 @@ class _Fragments:
 
     def joined(self, name: str) -> torch.Tensor | None:
         if not self._ranks and all(path.is_file() for path in self._paths):
-            self._ranks = [outside_the_optimizer(files.mapped(path)) for path in self._paths]
+            self._ranks = [unoptimized_params(files.load_mmap(path)) for path in self._paths]
         if not self._ranks or name not in self._ranks[0]:
             return None
         return torch.cat([rank[name][1] for rank in self._ranks])[:math.prod(self._ranks[0][name][0])]
 
 
 def _whole(path: str) -> torch.Tensor:
-    saved = files.mapped(path)
+    saved = files.load_mmap(path)
     return saved[PARAM] if isinstance(saved, dict) else saved
 
 

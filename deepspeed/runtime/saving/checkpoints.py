@@ -10,20 +10,20 @@ from typing import Any
 from unittest import mock
 
 from deepspeed import comm as dist
-from deepspeed.comm import waiting
+from deepspeed.comm import host_sync
+from deepspeed.comm.errors import DeferredError, all_gather_or_raise, propagate_errors
 from deepspeed.comm.store_barrier import StoreBarrier
-from deepspeed.comm.errors import FirstError, agree, propagate_errors
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
 from deepspeed.runtime.saving import files
-from deepspeed.runtime.saving.staging import Stage
-from deepspeed.runtime.zero.empty_saves import placeholders_are_meant
+from deepspeed.runtime.saving.staging import StagingDir
+from deepspeed.runtime.zero.editing.save_guard import allow_placeholders
 
 _WHAT = "save_checkpoint"
 
 
 def wait_for_all_ranks(what: str) -> None:
     advice = f"Call {what} on every rank, not under `if rank == 0`: each one holds a part of the state."
-    StoreBarrier(what).wait(advice, first_rank_may_lead=False)
+    StoreBarrier(what).wait(advice, fail_if_alone=True)
 
 
 def prepare(engine: Any) -> None:
@@ -33,7 +33,7 @@ def prepare(engine: Any) -> None:
     commit(engine)
 
 
-@waiting.working()
+@host_sync.heartbeat()
 def save(engine: Any, save_dir: str, tag: Any, save_latest: bool, write: Callable[[str], None]) -> None:
     """`write` is given the tag to write under."""
     wait_for_all_ranks(_WHAT)
@@ -45,13 +45,13 @@ def save(engine: Any, save_dir: str, tag: Any, save_latest: bool, write: Callabl
     with propagate_errors(_WHAT):
         if (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0:
             engine.checkpoint_engine.makedirs(save_dir, exist_ok=True)
-        stage = Stage(_WHAT, save_dir, tag)
+        stage = StagingDir(_WHAT, save_dir, tag)
     if engine._optimizer_has_ckpt_event_prologue():
         engine.optimizer.checkpoint_event_prologue()
     info = CheckpointCommitInfo(tag=tag, save_dir=save_dir, save_latest=save_latest)
     with _abandoned_on_error(stage):
         engine.checkpoint_engine.create(info)
-        with _errors_kept_for_the_end(engine.checkpoint_engine, stage.written), placeholders_are_meant():
+        with _deferring_write_errors(engine.checkpoint_engine, stage.written), allow_placeholders():
             write(stage.tag)
     if engine._optimizer_has_ckpt_event_epilogue():
         engine.optimizer.checkpoint_event_epilogue()
@@ -66,19 +66,19 @@ def commit(engine: Any) -> None:
     if "_uncommitted" not in vars(engine):
         return
     stage, info = vars(engine).pop("_uncommitted")
-    with waiting.working():
+    with host_sync.heartbeat():
         with _abandoned_on_error(stage):
             engine.checkpoint_engine.commit(info)
-            agree(_WHAT)
+            all_gather_or_raise(_WHAT)
             stage.mark_done()
         with propagate_errors(_WHAT):
             stage.publish()
             if info.save_latest and dist.get_rank() == 0:
-                with files.naming(os.path.join(info.save_dir, "latest"), "write"):
+                with files.errors_with_path(os.path.join(info.save_dir, "latest"), "write"):
                     engine._write_latest_tag(info.save_dir, info.tag)
 
 
-def commit_alone(engine: Any) -> None:
+def commit_on_shutdown(engine: Any) -> None:
     """When a decoupled writer has been shut down with the engine, at a time of each rank's own."""
     if "_uncommitted" in vars(engine) and engine.checkpoint_engine.get_commit_info() is None:
         stage, _ = vars(engine).pop("_uncommitted")
@@ -87,7 +87,7 @@ def commit_alone(engine: Any) -> None:
 
 
 @contextmanager
-def _abandoned_on_error(stage: Stage) -> Iterator[None]:
+def _abandoned_on_error(stage: StagingDir) -> Iterator[None]:
     try:
         with propagate_errors(_WHAT):
             yield
@@ -96,19 +96,19 @@ def _abandoned_on_error(stage: Stage) -> Iterator[None]:
         if "ds_is_on_every_rank" in vars(error):
             with suppress(OSError):
                 stage.abandon()
-            waiting.for_all(_WHAT)
+            host_sync.barrier(_WHAT)
         raise
 
 
 @contextmanager
-def _errors_kept_for_the_end(writer: Any, written: list[str]) -> Iterator[None]:
+def _deferring_write_errors(writer: Any, written: list[str]) -> Iterator[None]:
     """Pipeline and MoE checkpoints have collectives between their files."""
-    first, save_file, make_folder = FirstError(), writer.save, writer.makedirs
+    first, save_file, make_folder = DeferredError(), writer.save, writer.makedirs
 
     def save(state_dict: Any, path: str) -> None:
         if first.error is None:
             written.append(path)
-            with first, files.naming(path, "write"):
+            with first, files.errors_with_path(path, "write"):
                 save_file(state_dict, path)
 
     def makedirs(path: str, exist_ok: bool = False) -> None:
@@ -117,4 +117,4 @@ def _errors_kept_for_the_end(writer: Any, written: list[str]) -> Iterator[None]:
 
     with mock.patch.multiple(writer, save=save, makedirs=makedirs):
         yield
-    first.raise_it()
+    first.reraise()

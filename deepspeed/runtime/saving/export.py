@@ -16,15 +16,15 @@ from tqdm import tqdm
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.comm import waiting
+from deepspeed.comm import host_sync
+from deepspeed.comm.errors import DeferredError, all_gather_or_raise, propagate_errors
 from deepspeed.comm.store_barrier import StoreBarrier
-from deepspeed.comm.errors import FirstError, agree, propagate_errors
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
-from deepspeed.runtime.hf_internals import adapters, saving
-from deepspeed.runtime.saving import checkpoints, files, folders
+from deepspeed.runtime.hf_internals import peft_models, saving
+from deepspeed.runtime.saving import checkpoints, files, publishing
 from deepspeed.runtime.saving.safetensors_file import SafetensorsFile, ShardedFiles, header_bytes
 from deepspeed.runtime.saving.weights import ComputedWeight, Weight, is_sharded
-from deepspeed.runtime.zero.empty_saves import placeholders_are_meant
+from deepspeed.runtime.zero.editing.save_guard import allow_placeholders
 
 _WHAT = "save_pretrained"
 # The last three change nothing here. A script may pass them as it would to the model's own method.
@@ -50,9 +50,9 @@ def save_pretrained(engine: Any, folder: str | os.PathLike, args: tuple, options
     max_bytes = _bytes(options.get("max_shard_size", "5GB"))
     original_format = options.get("save_original_format", True)
     with _saving(engine, _WHAT, sharded), _staged(Path(folder)) as (stage, errors):
-        if merge_adapter and not adapters.has_adapter(model):
+        if merge_adapter and not peft_models.has_adapter(model):
             raise ValueError("merge_adapter=True needs a model with a peft adapter.")
-        if adapters.has_adapter(model) and not merge_adapter:
+        if peft_models.has_adapter(model) and not merge_adapter:
             _save_adapter(model, stage, Path(folder), sharded, errors)
         else:
             _save_model(model, stage, Path(folder), max_bytes, original_format, errors)
@@ -62,7 +62,7 @@ def save_weights_file(engine: Any, folder: str, name: str, exclude_frozen_parame
     path, stage_3 = Path(folder, name), engine.zero_optimization_partition_weights()
     temporary, is_writer = path.with_name(f".{path.name}.saving"), dist.get_rank() == 0
     with _saving(engine, "save_16bit_model", stage_3):
-        errors = FirstError()
+        errors = DeferredError()
         try:
             if path.suffix == ".safetensors":
                 _write_safetensors(engine, temporary, exclude_frozen_parameters, errors)
@@ -71,7 +71,7 @@ def save_weights_file(engine: Any, folder: str, name: str, exclude_frozen_parame
                 # A checkpoint engine of the user's own may write somewhere that cannot be renamed from here.
                 is_local = type(engine.checkpoint_engine).__module__.startswith("deepspeed.")
                 _write_pickle(engine, folder, temporary if is_local else path, exclude_frozen_parameters, errors)
-            errors.raise_it()
+            errors.reraise()
             if is_writer and temporary.exists():
                 files.move(temporary, path)
         finally:
@@ -84,19 +84,19 @@ def save_weights_file(engine: Any, folder: str, name: str, exclude_frozen_parame
 def _saving(engine: Any, what: str, sharded: bool) -> Iterator[None]:
     """A model that is not sharded may also be saved by rank 0 alone."""
     if not sharded:
-        with waiting.working(), StoreBarrier(f"{what} at step {engine.global_steps}").led_by_first_rank():
+        with host_sync.heartbeat(), StoreBarrier(f"{what} at step {engine.global_steps}").first_rank_writes():
             yield
         return
     checkpoints.wait_for_all_ranks(what)
     if engine._unfilled_guard is not None:
         engine._unfilled_guard.check()
-    with waiting.working(), propagate_errors(what), placeholders_are_meant():
+    with host_sync.heartbeat(), propagate_errors(what), allow_placeholders():
         yield
 
 
 @contextmanager
-def _staged(folder: Path) -> Iterator[tuple[Path, FirstError]]:
-    stage, errors = folder / ".saving", FirstError()
+def _staged(folder: Path) -> Iterator[tuple[Path, DeferredError]]:
+    stage, errors = folder / ".saving", DeferredError()
     if dist.get_rank() == 0:
         with errors:
             shutil.rmtree(stage, ignore_errors=True)
@@ -108,54 +108,54 @@ def _staged(folder: Path) -> Iterator[tuple[Path, FirstError]]:
             shutil.rmtree(stage, ignore_errors=True)
 
 
-def _save_adapter(model: Any, stage: Path, folder: Path, sharded: bool, errors: FirstError) -> None:
+def _save_adapter(model: Any, stage: Path, folder: Path, sharded: bool, errors: DeferredError) -> None:
     """peft decides what an adapter's file holds, and how, so it gets the adapter whole."""
     names: list[str] = []
     if sharded:
         if dist.get_rank() == 0:
-            errors.raise_it()
-            names = adapters.saved_parameters(model)
-        names = agree(_WHAT, names)[0]
+            errors.reraise()
+            names = peft_models.saved_parameters(model)
+        names = all_gather_or_raise(_WHAT, names)[0]
     params = dict(model.named_parameters())
     with deepspeed.zero.GatheredParameters([params[name] for name in names if is_sharded(params[name])]):
         if dist.get_rank() == 0:
-            with errors, files.naming(folder, "write"):
-                errors.raise_it()
+            with errors, files.errors_with_path(folder, "write"):
+                errors.reraise()
                 if (folder / "README.md").is_file():
                     # peft updates the model card that it finds.
                     shutil.copy(folder / "README.md", stage)
                 type(model).save_pretrained(model, stage)
-                folders.publish_adapter(stage, folder)
+                publishing.publish_adapter(stage, folder)
         elif sharded:
-            adapters.keep_in_step(model)
+            peft_models.run_prompt_forward(model)
         if sharded:
             # Leaving this context may be a collective.
-            waiting.for_rank_0(_WHAT)
-    errors.raise_it()
+            host_sync.wait_for_rank_0(_WHAT)
+    errors.reraise()
 
 
 def _save_model(model: Any, stage: Path, folder: Path, max_bytes: int, original_format: bool,
-                errors: FirstError) -> None:
-    is_writer, merging = dist.get_rank() == 0, adapters.has_adapter(model)
-    model = adapters.base_model(model)
+                errors: DeferredError) -> None:
+    is_writer, merging = dist.get_rank() == 0, peft_models.has_adapter(model)
+    model = peft_models.base_model(model)
     weights, untied = _merged_weights(model, errors) if merging else (_weights(model), False)
-    outlines = {name: weight.outline for name, weight in weights.items()}
+    specs = {name: weight.spec for name, weight in weights.items()}
     tensors = {name: weight if untied else getattr(weight, "tensor", weight) for name, weight in weights.items()}
-    for name in saving.left_out(model, tensors):
+    for name in saving.keys_to_skip(model, tensors):
         del weights[name]
-    plan = saving.Conversions(model, outlines, list(weights), original_format)
+    plan = saving.Conversions(model, specs, list(weights), original_format)
     if is_writer and errors.error is None:
-        with errors, files.naming(folder, "write"):
-            if (folder / folders.ADAPTER_CONFIG).exists():
+        with errors, files.errors_with_path(folder, "write"):
+            if (folder / publishing.ADAPTER_CONFIG).exists():
                 raise FileExistsError(f"{folder} holds an adapter, which from_pretrained would apply on top of this "
                                       "model. Save to another folder.")
             saving.save_configs(model, stage, untied)
     # A conversion can make hundreds of tensors of one.
     out = ShardedFiles(stage, max_bytes, room=min(1 << 20, header_bytes(list(weights)) * (64 if plan.groups else 2)))
     _stream(weights, plan.renamed, plan.groups, plan.convert, out, errors)
-    errors.raise_it()
+    errors.reraise()
     if is_writer:
-        folders.publish_model(stage, folder, out.files)
+        publishing.publish_model(stage, folder, out.files)
 
 
 def _weights(model: Any) -> dict[str, Any]:
@@ -167,28 +167,28 @@ def _uncompiled(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
-def _merged_weights(model: Any, errors: FirstError) -> tuple[dict[str, Any], bool]:
+def _merged_weights(model: Any, errors: DeferredError) -> tuple[dict[str, Any], bool]:
     """The weights as merge_and_unload would leave them, and whether a tied pair parts, which unties them all."""
-    wrappers = {_uncompiled(prefix): modules for prefix, *modules in adapters.wrappers(model)}
+    wrappers = {_uncompiled(prefix): modules for prefix, *modules in peft_models.wrappers(model)}
     weights, untied = {}, False
     for name, weight in _weights(model).items():
         if wrappers.keys().isdisjoint(itertools.accumulate(f"{part}." for part in name.split("."))):
             weights[name] = weight
     for prefix, (wrapper, inner) in wrappers.items():
         for key, weight in _weights(inner).items():
-            weights[prefix + key] = ComputedWeight(weight.outline, key, wrapper, adapters.merged_state, errors)
+            weights[prefix + key] = ComputedWeight(weight.spec, key, wrapper, peft_models.merged_state, errors)
             untied = untied or saving.is_tied(model, prefix + key)
     return weights, untied
 
 
 def _stream(weights: dict[str, Any], renamed: dict[str, str], groups: list[list[str]], convert: Callable | None,
-            out: Any, errors: FirstError) -> None:
+            out: Any, errors: DeferredError) -> None:
     """Rank 0 goes on receiving after an error, since the others go on sending."""
     is_writer = dist.get_rank() == 0
     units = [*([name] for name in renamed), *groups]
     # Wide types first, so that every tensor is aligned.
-    units.sort(key=lambda names: -weights[names[0]].outline.element_size())
-    total = sum(weight.outline.nbytes for weight in weights.values())
+    units.sort(key=lambda names: -weights[names[0]].spec.element_size())
+    total = sum(weight.spec.nbytes for weight in weights.values())
 
     def attempt(function: Callable, *args: Any) -> None:
         if is_writer and errors.error is None:
@@ -208,17 +208,17 @@ def _stream(weights: dict[str, Any], renamed: dict[str, str], groups: list[list[
               **({} if is_writer else dict(disable=True))) as progress:
         for names in units:
             if names[0] in renamed:
-                attempt(lambda name: out.begin(renamed[name], weights[name].outline), names[0])
+                attempt(lambda name: out.begin(renamed[name], weights[name].spec), names[0])
                 for start, piece in weights[names[0]].pieces():
                     attempt(lambda *piece: out.write(*piece), start, piece)
                 piece = None
             else:
-                attempt(write_converted, {name: weights[name].whole() for name in names})
-            progress.update(sum(weights[name].outline.nbytes for name in names))
+                attempt(write_converted, {name: weights[name].full_tensor() for name in names})
+            progress.update(sum(weights[name].spec.nbytes for name in names))
     attempt(lambda: out.close())
 
 
-def _write_safetensors(engine: Any, path: Path, exclude_frozen: bool, errors: FirstError) -> None:
+def _write_safetensors(engine: Any, path: Path, exclude_frozen: bool, errors: DeferredError) -> None:
     if engine.zero_optimization_partition_weights() and engine.autotp_size() > 1:
         state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen) or {}
     else:
@@ -232,7 +232,7 @@ def _write_safetensors(engine: Any, path: Path, exclude_frozen: bool, errors: Fi
     _stream(weights, {name: name for name in weights}, [], None, out, errors)
 
 
-def _write_pickle(engine: Any, folder: str, path: Path, exclude_frozen: bool, errors: FirstError) -> None:
+def _write_pickle(engine: Any, folder: str, path: Path, exclude_frozen: bool, errors: DeferredError) -> None:
     writer = engine.checkpoint_engine
     if engine.zero_optimization_partition_weights():
         state = engine._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters=exclude_frozen)
@@ -241,7 +241,7 @@ def _write_pickle(engine: Any, folder: str, path: Path, exclude_frozen: bool, er
     info = CheckpointCommitInfo(tag=f"global_step{engine.global_steps}", save_dir=folder, save_latest=False)
     writer.create(info)
     if dist.get_rank() == 0:
-        with errors, files.naming(path, "write"):
+        with errors, files.errors_with_path(path, "write"):
             writer.makedirs(folder, exist_ok=True)
             writer.save(state, str(path))
     writer.commit(info)

@@ -13,7 +13,7 @@ from deepspeed.checkpoint.utils import torch_load_mmap
 
 
 @contextmanager
-def naming(path: Any, verb: str) -> Iterator[None]:
+def errors_with_path(path: Any, verb: str) -> Iterator[None]:
     """torch's errors about a full disk or a truncated file name neither."""
     try:
         yield
@@ -27,7 +27,7 @@ def naming(path: Any, verb: str) -> Iterator[None]:
         raise
 
 
-def mapped(path: str | os.PathLike) -> Any:
+def load_mmap(path: str | os.PathLike) -> Any:
     """What torch.save wrote, with its tensors left on the disk."""
     return torch_load_mmap(str(path), map_location="cpu", weights_only=False)
 
@@ -35,7 +35,7 @@ def mapped(path: str | os.PathLike) -> Any:
 def sync(path: str | os.PathLike) -> None:
     """A checkpoint engine may have written elsewhere, and not every file system can sync a folder."""
     if os.path.isfile(path):
-        with naming(path, "write"), open(path, "rb+") as file:
+        with errors_with_path(path, "write"), open(path, "rb+") as file:
             os.fsync(file.fileno())
     elif os.path.isdir(path):
         with suppress(OSError):

@@ -33,21 +33,21 @@ class CheckpointNotFound(FileNotFoundError, AssertionError):
     """0.20.3 raised the second."""
 
 
-def on_every_rank(load_checkpoint: Callable) -> Callable:
-    """Call agree() before each collective inside."""
+def with_error_propagation(load_checkpoint: Callable) -> Callable:
+    """Call raise_if_any_failed() before each collective inside."""
 
     @functools.wraps(load_checkpoint)
     def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
-        company = nullcontext() if _has_everyone(engine) else errors.alone()
+        error_scope = nullcontext() if _all_ranks_arrived(engine) else errors.local_only()
         checkpoints.prepare(engine)
         torch_load = torch.load
 
         def load_file(f: Any, *args: Any, **kwargs: Any) -> Any:
-            with files.naming(f, "read"):
+            with files.errors_with_path(f, "read"):
                 return torch_load(f, *args, **kwargs)
 
         naming_files = mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file))
-        with company, errors.propagate_errors(_WHAT), naming_files:
+        with error_scope, errors.propagate_errors(_WHAT), naming_files:
             try:
                 return load_checkpoint(engine, *args, **kwargs)
             finally:
@@ -59,29 +59,29 @@ def on_every_rank(load_checkpoint: Callable) -> Callable:
     return load
 
 
-def _has_everyone(engine: Any) -> bool:
+def _all_ranks_arrived(engine: Any) -> bool:
     """Waits for them. A load that sends nothing may also be made by some ranks, or by each in turn."""
     is_collective = getattr(engine.optimizer, "persistent_parameters", None) or engine.load_universal_checkpoint()
     if is_collective or engine._config.zero_config.pipeline_loading_checkpoint or "_uncommitted" in vars(engine):
-        StoreBarrier(_WHAT).wait(f"Call {_WHAT} on every rank.", first_rank_may_lead=True)
+        StoreBarrier(_WHAT).wait(f"Call {_WHAT} on every rank.", fail_if_alone=False)
         return True
-    return Rendezvous(f"{_WHAT}/{call_site()}", dist.get_world_group()).has_everyone(
+    return Rendezvous(f"{_WHAT}/{call_site()}", dist.get_world_group()).all_arrived(
         f"Not all ranks are in {_WHAT}, so each loads by itself, and its errors do not reach the others.")
 
 
-def agree() -> None:
-    errors.agree(_WHAT)
+def raise_if_any_failed() -> None:
+    errors.all_gather_or_raise(_WHAT)
 
 
 def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
     """A collective. None if nothing has been saved there yet."""
     # Under ZeRO-3 each rank has files of its own, so nodes need no setting to keep them apart.
-    sees_a_part = errors.is_alone() and (engine.use_node_local_storage()
-                                         or engine.zero_optimization_partition_weights())
+    sees_a_part = errors.is_local_only() and (engine.use_node_local_storage()
+                                              or engine.zero_optimization_partition_weights())
     if tag is None:
         latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
         # Only rank 0's node has the file if storage is local.
-        tags = errors.agree(_WHAT, latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
+        tags = errors.all_gather_or_raise(_WHAT, latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
         tag = next((tag for tag in tags if tag is not None), None)
         if tag is None:
             _refuse_tag_as_root(load_dir)
@@ -108,7 +108,7 @@ def refuse_missing(engine: Any, load_dir: str, tag: str) -> None:
     if was_stage_3 != engine.zero_optimization_partition_weights():
         raise CheckpointNotFound(f"{folder} was saved {'at' if was_stage_3 else 'below'} ZeRO stage 3. Load it at the "
                                  "same stage, or take its weights with zero_to_fp32.py.")
-    _refuse_other_world_size(engine, folder, files.mapped(others[0]))
+    _refuse_other_world_size(engine, folder, files.load_mmap(others[0]))
     raise CheckpointNotFound(f"{engine._get_ckpt_name(load_dir, tag)} is missing, so the checkpoint is incomplete.")
 
 
@@ -132,7 +132,7 @@ def check(engine: Any, load_dir: str, tag: str, state: dict, *, module_only: boo
             _check_layout(engine, folder, state, optimizer_states)
         elif engine.load_universal_checkpoint():
             _check_groups(engine, folder, state)
-    steps = set(errors.agree(_WHAT, state.get("global_steps")))
+    steps = set(errors.all_gather_or_raise(_WHAT, state.get("global_steps")))
     if stage_3 and len(steps) > 1:
         raise ZeRORuntimeException(f"The files in {folder} are from different steps, {sorted(steps)}: a save by an "
                                    "earlier version was cut short. Load another tag.")
@@ -164,7 +164,7 @@ def _check_groups(engine: Any, folder: Path, state: dict) -> None:
     """The universal format matches parameters by name, but the hyperparameters of their groups by position."""
     if not state.get(PARAM_SHAPES) or not (path := folder / "zero" / "optimizer_state.pt").is_file():
         return
-    saved_groups = files.mapped(path)[PARAM_GROUPS]
+    saved_groups = files.load_mmap(path)[PARAM_GROUPS]
     # ZeRO-3 splits a group into several flat ones.
     saved = {
         name: number
@@ -208,6 +208,6 @@ def _refuse_tag_as_root(load_dir: str) -> None:
 
 
 def _tags_in(load_dir: str) -> str:
-    folders = sorted(Path(load_dir).iterdir()) if os.path.isdir(load_dir) else []
-    tags = [folder.name for folder in folders if os.access(folder, os.R_OK) and staging.checkpoint_files(folder)]
+    found = sorted(Path(load_dir).iterdir()) if os.path.isdir(load_dir) else []
+    tags = [folder.name for folder in found if os.access(folder, os.R_OK) and staging.checkpoint_files(folder)]
     return f" The tags there are: {', '.join(tags)}." if tags else ""

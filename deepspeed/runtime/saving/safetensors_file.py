@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from deepspeed.runtime.saving import files
-from deepspeed.runtime.zero.stored_tensors import DTYPE_NAMES, PIECE_BYTES
+from deepspeed.runtime.zero.loading.stored_tensors import DTYPE_NAMES, PIECE_BYTES
 
 _CODES = {name: code for code, name in DTYPE_NAMES.items()}
 # In the header, beside its key.
@@ -32,28 +32,28 @@ class SafetensorsFile:
         self._room, self._used = room, header_bytes([])
         self._file = open(path, "wb")
 
-    def accepts(self, key: str, outline: torch.Tensor) -> bool:
+    def accepts(self, key: str, spec: torch.Tensor) -> bool:
         """A tensor must start at a multiple of its element size, and gaps are not allowed."""
-        return self.size % outline.element_size() == 0 and self._used + len(key) + _ENTRY_BYTES <= self._room
+        return self.size % spec.element_size() == 0 and self._used + len(key) + _ENTRY_BYTES <= self._room
 
-    def begin(self, key: str, outline: torch.Tensor) -> None:
-        self._start, self.size = self.size, self.size + outline.numel() * outline.element_size()
-        entry = dict(dtype=_CODES[str(outline.dtype).removeprefix("torch.")],
-                     shape=list(outline.shape),
+    def begin(self, key: str, spec: torch.Tensor) -> None:
+        self._start, self.size = self.size, self.size + spec.numel() * spec.element_size()
+        entry = dict(dtype=_CODES[str(spec.dtype).removeprefix("torch.")],
+                     shape=list(spec.shape),
                      data_offsets=[self._start, self.size])
         self.header[key] = entry
         self._used += len(json.dumps({key: entry}))
 
     def write(self, start: int, piece: torch.Tensor) -> None:
         """Elements of the latest tensor, from the index `start`."""
-        with files.naming(self.path, "write"):
+        with files.errors_with_path(self.path, "write"):
             self._file.seek(8 + self._room + self._start + start * piece.element_size())
             for part in _bounded(piece.detach()):
                 self._file.write(part.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
     def close(self) -> None:
         header = json.dumps({"__metadata__": {"format": "pt"}, **self.header}).encode()
-        with files.naming(self.path, "write"), self._file:
+        with files.errors_with_path(self.path, "write"), self._file:
             self._file.seek(0)
             self._file.write(struct.pack("<Q", self._room) + header.ljust(self._room))
 
@@ -65,12 +65,12 @@ class ShardedFiles:
         self._folder, self._max_bytes, self._room = folder, max_bytes, room
         self.files: list[SafetensorsFile] = []
 
-    def begin(self, key: str, outline: torch.Tensor) -> None:
+    def begin(self, key: str, spec: torch.Tensor) -> None:
         last = self.files[-1] if self.files else None
-        if last is None or last.size + outline.nbytes > self._max_bytes or not last.accepts(key, outline):
+        if last is None or last.size + spec.nbytes > self._max_bytes or not last.accepts(key, spec):
             self.close()
             self.files.append(SafetensorsFile(self._folder / f"{len(self.files)}.part", self._room))
-        self.files[-1].begin(key, outline)
+        self.files[-1].begin(key, spec)
 
     def write(self, start: int, piece: torch.Tensor) -> None:
         self.files[-1].write(start, piece)

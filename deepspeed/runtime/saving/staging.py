@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from deepspeed import comm as dist
-from deepspeed.comm.errors import agree
+from deepspeed.comm.errors import all_gather_or_raise
 from deepspeed.runtime.saving import files
 
 _FILE = re.compile(r"((bf16_)?zero_pp_rank|mp_rank|expp_rank|layer|expert)_\d.*(model|optim)_states\.pt")
@@ -32,7 +32,7 @@ def checkpoint_files(folder: Path) -> list[Path]:
 
 def tag_to_read(what: str, folder: str | os.PathLike, tag: str) -> str:
     """A collective. The tag itself, unless a save was cut short after its stage was complete."""
-    number = _newest_complete(agree(what, _markers(Path(folder, tag))))
+    number = _newest_complete(all_gather_or_raise(what, _markers(Path(folder, tag))))
     return tag if number is None else os.path.join(tag, f".saving-{number}")
 
 
@@ -42,7 +42,7 @@ def may_be_complete_elsewhere(folder: str | os.PathLike, tag: str) -> bool:
     return any(marks for number, marks in markers.items() if number > (_newest_complete([markers]) or 0))
 
 
-class Stage:
+class StagingDir:
     """Making one is a collective. Ranks then write under `tag`, which is the real one if that holds nothing yet."""
 
     def __init__(self, what: str, folder: str | os.PathLike, tag: str) -> None:
@@ -50,7 +50,7 @@ class Stage:
         self._path: Path | None = None
         self._leads = False
         self.written: list[str] = []
-        reports = agree(what, (bool(checkpoint_files(self._folder)), _markers(self._folder)))
+        reports = all_gather_or_raise(what, (bool(checkpoint_files(self._folder)), _markers(self._folder)))
         taken, markers = zip(*reports, strict=True)
         if not any(taken) and not any(markers):
             return
@@ -73,7 +73,7 @@ class Stage:
         """A collective, once all ranks have marked it done."""
         if self._leads:
             self._link_files()
-        agree(self._what)
+        all_gather_or_raise(self._what)
         if self._leads:
             self._remove_stages()
 

@@ -17,9 +17,9 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm import waiting
-from deepspeed.comm.errors import FirstError
-from deepspeed.runtime.zero import shards
+from deepspeed.comm import host_sync
+from deepspeed.comm.errors import DeferredError
+from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.utils import is_zero_param
 
 BUFFER_BYTES = 16 << 20
@@ -36,7 +36,7 @@ class Weight:
     tensor: Any
 
     @property
-    def outline(self) -> torch.Tensor:
+    def spec(self) -> torch.Tensor:
         shape = self.tensor.ds_shape if is_sharded(self.tensor) else self.tensor.shape
         return torch.empty(shape, dtype=self.tensor.dtype, device="meta")
 
@@ -46,16 +46,16 @@ class Weight:
         if not is_sharded(param):
             yield from [(0, param.detach())] if is_writer else []
         elif not shards.is_in_memory(param):
-            waiting.for_rank_0(_WHAT)
+            host_sync.wait_for_rank_0(_WHAT)
             with deepspeed.zero.GatheredParameters(param):
                 yield from [(0, param.detach())] if is_writer else []
-                waiting.for_rank_0(_WHAT)
+                host_sync.wait_for_rank_0(_WHAT)
         elif param.ds_numel:
             yield from self._gathered_pieces(param.ds_tensor.detach(), is_writer)
 
-    def whole(self) -> torch.Tensor | None:
+    def full_tensor(self) -> torch.Tensor | None:
         """A copy, on rank 0."""
-        whole = torch.empty_like(self.outline, device=self.tensor.device) if dist.get_rank() == 0 else None
+        whole = torch.empty_like(self.spec, device=self.tensor.device) if dist.get_rank() == 0 else None
         for start, piece in self.pieces():
             assert whole is not None
             whole.view(-1)[start:start + piece.numel()].view(piece.shape).copy_(piece)
@@ -69,7 +69,7 @@ class Weight:
         for begin in range(0, len(shard), step):
             part = shard[begin:begin + step].to(device)
             parts = buffer[:ranks * len(part)]
-            waiting.for_rank_0(_WHAT)
+            host_sync.wait_for_rank_0(_WHAT)
             # NCCL gathers to one rank over point-to-point links, whose buffers it would have to allocate now.
             dist.all_gather_into_tensor(parts.view(torch.uint8), part.view(torch.uint8), group=group)
             for rank, row in enumerate(parts.view(ranks, -1) if is_writer else ()):
@@ -80,20 +80,20 @@ class Weight:
 @dataclass
 class ComputedWeight:
     """One of the tensors that `compute` makes on rank 0 from a whole copy of `module`."""
-    outline: torch.Tensor
+    spec: torch.Tensor
     key: str
     module: nn.Module
     compute: Callable[[nn.Module], dict[str, torch.Tensor]]
-    errors: FirstError
+    errors: DeferredError
 
     def pieces(self) -> Iterator[tuple[int, torch.Tensor]]:
-        if (whole := self.whole()) is not None:
+        if (whole := self.full_tensor()) is not None:
             yield 0, whole
 
-    def whole(self) -> torch.Tensor | None:
-        copies: dict = {id(param): Weight(param).whole() for param in self.module.parameters()}
+    def full_tensor(self) -> torch.Tensor | None:
+        copies: dict = {id(param): Weight(param).full_tensor() for param in self.module.parameters()}
         if dist.get_rank() == 0 and self.errors.error is None:
             with self.errors, torch.no_grad():
                 memo: dict = {key: nn.Parameter(whole, requires_grad=False) for key, whole in copies.items()}
-                return self.compute(copy.deepcopy(self.module, memo))[self.key].to(self.outline.dtype)
+                return self.compute(copy.deepcopy(self.module, memo))[self.key].to(self.spec.dtype)
         return None

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed import comm as dist
 from deepspeed.comm.rendezvous import Rendezvous
-from deepspeed.comm.store_barrier import PATIENCE_VARIABLE
+from deepspeed.comm.store_barrier import LONE_RANK_TIMEOUT_ENV
 from deepspeed.utils import logger
 
 from . import one_graph
@@ -82,20 +82,20 @@ class HandSlices:
         rank, size = dist.get_rank(self._group), dist.get_world_size(self._group)
         meeting, was_lonely = Rendezvous(f"slices/{kind}", self._group, own), kind in self._lonely
         # Only a later rank can go on with a document, so the first need not be waited for unless one seems to.
-        reports = None if was_lonely else meeting.reports([other for other in range(1, size) if other != rank])
+        reports = None if was_lonely else meeting.gather([other for other in range(1, size) if other != rank])
         if reports is not None and not any(any(firsts) for _, firsts, _ in (*reports, own)):
             return False
-        reports = None if reports is None else meeting.reports()
+        reports = None if reports is None else meeting.gather()
         if reports is not None and not _are_slices(reports):
             return False
-        if meeting.settle(reports is not None):
+        if meeting.decide(reports is not None):
             if rank == 0:
                 logger.warning(f"A model with {kind} is given slices, so it attends across the ranks from now on. "
                                f"{_REGISTER}, which is faster.")
             return True
         if reports is not None:
             raise RuntimeError(f"A model with {kind} was given slices, but another rank has stopped waiting for this "
-                               f"one, and attends within its own. {_REGISTER}, or raise {PATIENCE_VARIABLE}.")
+                               f"one, and attends within its own. {_REGISTER}, or raise {LONE_RANK_TIMEOUT_ENV}.")
         if not was_lonely:
             logger.warning(f"The other ranks have not called a model with {kind}, so its inputs count as whole.")
         self._lonely.add(kind)

@@ -157,7 +157,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
     def _find_company(self, occasion: str) -> None:
         """Leaves out the other replicas if they may stay away, and do."""
         self._everyone = self._invited
-        if self._site is not None and not Rendezvous(f"{occasion}/{self._site}", self._invited).has_everyone(_APART):
+        if self._site is not None and not Rendezvous(f"{occasion}/{self._site}", self._invited).all_arrived(_APART):
             self._everyone = self._group
         self._uneven_length = count_uneven_steps(self.dl, self._group, self._everyone)
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from deepspeed.comm.votes import on_any_rank
+from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
 
 Node = Any
@@ -69,7 +69,7 @@ class LossGraph:
         early = [node for join in self.joins for child in children(join) for node in self._scalings(child)]
         is_divided_early = self.size in map(_divisor, early) and (len(early) > 1 or _Reading.COUNTED in readings)
         # Before the collective the ranks' graphs may differ, as on one without labels.
-        if on_any_rank([is_divided_early or (_Reading.MEAN_OF_RANKS in readings and bool(early))], self.group)[0]:
+        if all_reduce_any([is_divided_early or (_Reading.MEAN_OF_RANKS in readings and bool(early))], self.group)[0]:
             readings.add(_Reading.MEAN)
         if readings <= {_Reading.UNDIVIDED, _Reading.COUNTED, _Reading.MEAN_OF_RANKS}:
             return False

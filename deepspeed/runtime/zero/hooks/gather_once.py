@@ -22,7 +22,7 @@ from deepspeed.utils.z3_leaf_module import z3_leaf_module
 _hook_ids: "weakref.WeakKeyDictionary[nn.Module, set[int]]" = weakref.WeakKeyDictionary()
 
 
-def note_hooks(module: nn.Module, handles: Iterable[RemovableHandle]) -> None:
+def record_hooks(module: nn.Module, handles: Iterable[RemovableHandle]) -> None:
     _hook_ids.setdefault(module, set()).update(handle.id for handle in handles)
 
 

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from deepspeed import comm as dist
-from deepspeed.comm import waiting
-from deepspeed.comm.errors import agree
+from deepspeed.comm import host_sync
+from deepspeed.comm.errors import all_gather_or_raise
 from deepspeed.runtime.saving import safetensors_file, weights
 from unit.common import DistributedTest
 from unit.oracle import engine_config, sgd_engine, tiny_model
@@ -63,7 +63,7 @@ def watched(folder, slow_rank):
 
 @contextlib.contextmanager
 def group_timeout(seconds):
-    store = waiting.store_of()
+    store = host_sync.get_store()
     before = store.timeout
     store.set_timeout(datetime.timedelta(seconds=seconds))
     try:
@@ -111,5 +111,5 @@ class TestAbsent(DistributedTest):
     def test_a_rank_that_is_not_working_is_named(self):
         if dist.get_rank() == 0:
             with group_timeout(0.4), pytest.raises(RuntimeError, match=r"saving has waited .* ranks \[1\]"):
-                agree("saving")
+                all_gather_or_raise("saving")
         dist.barrier()

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals import names
-from deepspeed.runtime.zero import shards
+from deepspeed.runtime.zero.sharding import shards
 from unit.common import DistributedTest
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, assert_sharded, device, engine_config,
                          engine_step, plain_step, random_batch, saved, sgd_engine, tiny_model, whole_weights)

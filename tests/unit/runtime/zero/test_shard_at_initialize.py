@@ -12,7 +12,7 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.placement import move_all_but_parameters
+from deepspeed.runtime.zero.construction.placement import move_all_but_parameters
 from unit.common import DistributedTest
 from unit.oracle import assert_same_step, engine_config, engine_step, plain_step, random_batch, sgd_engine, tiny_model
 

@@ -23,7 +23,7 @@ from transformers.integrations import HfDeepSpeedConfig
 from deepspeed import comm as dist
 from deepspeed import zero
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero import stored_tensors
+from deepspeed.runtime.zero.loading import stored_tensors
 from unit.common import DistributedTest
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, engine_config, engine_step, plain_step,
                          random_batch, saved, sgd_engine, tiny_config, tiny_model, whole_weights)

@@ -18,10 +18,13 @@ from torch.overrides import TorchFunctionMode
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.comm.errors import propagate_errors
-from deepspeed.runtime.zero import deferred, meta_parameters, sharded_module, shards, working_set
+from deepspeed.runtime.zero.editing import sharded_module
+from deepspeed.runtime.zero.loading import deferred
+from deepspeed.runtime.zero.loading.shared_checkpoint import SharedCheckpoint
+from deepspeed.runtime.zero.loading.stored_tensors import StoredTensor
+from deepspeed.runtime.zero.meta import meta_parameters
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
-from deepspeed.runtime.zero.shared_checkpoint import SharedCheckpoint
-from deepspeed.runtime.zero.stored_tensors import StoredTensor
+from deepspeed.runtime.zero.sharding import shards, working_set
 from deepspeed.runtime.zero.utils import is_zero_param
 
 
@@ -72,23 +75,23 @@ class PretrainedWeights:
         return self._init.patched
 
     @contextmanager
-    def reading(self, files: list[str] | None, state_dict: dict | None,
-                load_file: Callable[[str], dict]) -> Iterator[dict[str, Any]]:
+    def open_checkpoint(self, files: list[str] | None, state_dict: dict | None,
+                        load_file: Callable[[str], dict]) -> Iterator[dict[str, Any]]:
         """Yields the checkpoint's tensors by key, unread."""
         meta_parameters.shard_pending_meta_modules()
         with without_garbage_collection():
             checkpoint = SharedCheckpoint(files, state_dict, load_file, self._group)
-            with working_set.opened(self._group), checkpoint as tensors:
+            with working_set.activate(self._group), checkpoint as tensors:
                 yield tensors
 
-    def write(self, param: Any, tensor: Any) -> None:
+    def load_param(self, param: Any, tensor: Any) -> None:
         with working_set.paused():
-            shards.overwrite(param, shards.source_of(tensor) if torch.is_tensor(tensor) else tensor.source())
+            shards.overwrite(param, shards.reader_of(tensor) if torch.is_tensor(tensor) else tensor.reader())
         vars(param).pop("ds_was_meta", None)
         if not isinstance(tensor, StoredTensor):
             release_free_memory()
 
-    def take(self, param: Any, tensor: Any) -> None:
+    def shard_and_load(self, param: Any, tensor: Any) -> None:
         """Make a ZeRO-3 parameter of one that no zero.Init built, with this rank's part of `tensor`."""
         # Shards on NVMe cannot be cast later.
         is_final = self._init.remote_device == OffloadDeviceEnum.nvme and param.is_floating_point()
@@ -97,28 +100,28 @@ class PretrainedWeights:
             torch._C._swap_tensor_impl(param, nn.Parameter(one.expand(param.shape), param.requires_grad))
             self._init._convert_to_deepspeed_param(param)
             deepspeed.zero.partition_parameters.free_param(param)
-        param.ds_dtype_is_open = True
-        self.write(param, tensor)
+        param.ds_dtype_is_auto = True
+        self.load_param(param, tensor)
 
-    def taking_what_is_assigned(self) -> Any:
+    def shard_on_assignment(self) -> Any:
         """A context in which each rank keeps only its part of a parameter that is given to a module."""
 
         def take(_module: nn.Module, _name: str, param: Any) -> None:
             if not (is_zero_param(param) or param.is_meta):
-                self.take(param, param.data)
+                self.shard_and_load(param, param.data)
 
         return nn.modules.module.register_module_parameter_registration_hook(take)
 
-    def failing_together(self) -> Any:
+    def propagate_errors(self) -> Any:
         return propagate_errors("from_pretrained", self._group)
 
     @contextmanager
     def gathered(self, model: nn.Module) -> Iterator[None]:
         with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
-            with self.failing_together(), working_set.paused():
+            with self.propagate_errors(), working_set.paused():
                 yield
 
-    def shard_the_rest(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    def shard_remaining(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         """A collective, for what is still whole. Without a `dtype` each parameter keeps its own."""
         params: list[Any] = [param for param in model.parameters() if not is_zero_param(param)]
         with working_set.paused():
@@ -130,32 +133,32 @@ class PretrainedWeights:
                     module._buffers[name] = buffer.to(self.device)
         self._init._convert_to_zero_parameters(params, apply_init_dtype=True)
         for param in params:
-            param.ds_dtype_is_open = dtype is None
-        sharded_module.adopt(model)
+            param.ds_dtype_is_auto = dtype is None
+        sharded_module.install_hooks(model)
         if self._needs_no_engine:
-            sharded_module.let_run_without_an_engine(model)
+            sharded_module.gather_on_first_forward(model)
 
-    def complete_in(self, owner: Any, method: str, model: nn.Module, then: Callable[[], None] = lambda: None) -> None:
+    def finalize_in(self, owner: Any, method: str, model: nn.Module, then: Callable[[], None] = lambda: None) -> None:
         """The next call of `method` may use the parameters as if they were whole, and make new ones."""
 
         def call(*args: Any, **kwargs: Any) -> Any:
             del vars(owner)[method]
             then()
-            with self.completing(model, ()):
+            with self.finalizing(model, ()):
                 result = getattr(owner, method)(*args, **kwargs)
-            self.shard_the_rest(model)
+            self.shard_remaining(model)
             return result
 
         vars(owner)[method] = call
 
-    def touching(self) -> Any:
+    def gather_on_access(self) -> Any:
         """A context for code that uses parameters as if they were whole. All ranks leave it together."""
-        return working_set.opened(self._group)
+        return working_set.activate(self._group)
 
     @contextmanager
-    def completing(self, model: nn.Module, missing: Collection[str]) -> Iterator[None]:
+    def finalizing(self, model: nn.Module, missing: Collection[str]) -> Iterator[None]:
         """Around the model's own initialisation of what the checkpoint lacks, and the tying of its weights."""
-        with self.touching():
+        with self.gather_on_access():
             before = set(model.parameters())
             with _ComparingShards(self._are_equal):
                 yield

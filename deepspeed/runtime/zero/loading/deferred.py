@@ -11,14 +11,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import deepspeed
-from deepspeed.runtime.zero import meta_parameters, shards, working_set
-from deepspeed.runtime.zero.torch_calls import Need, need_of, tensors_in
+from deepspeed.runtime.zero.meta import meta_parameters
+from deepspeed.runtime.zero.sharding import shards, working_set
+from deepspeed.runtime.zero.sharding.torch_calls import Access, access_of, tensors_in
 
 # Of constructors' values, in case the checkpoint lacks their keys. Beyond it each rank keeps a part of its own.
 _KEPT_BYTES = 16 << 20
 
 
-class Deferrer(TorchFunctionMode):
+class DeferredAllocation(TorchFunctionMode):
     """Notes the memory that torch.empty returns until something uses it, to tell which parameters have no values."""
 
     def __init__(self) -> None:
@@ -31,7 +32,7 @@ class Deferrer(TorchFunctionMode):
         if getattr(function, "__name__", None) == "empty":
             with torch._C.DisableTorchFunction():
                 self._blank.add(result.untyped_storage())
-        elif need_of(function) not in (Need.NOTHING, Need.SHAPE):
+        elif access_of(function) not in (Access.NOTHING, Access.SHAPE):
             with torch._C.DisableTorchFunction():
                 for tensor in tensors_in((*args, *(kwargs or {}).values())):
                     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
@@ -56,4 +57,4 @@ def allocate(param: Any) -> None:
     else:
         values = values.contiguous()
         working_set.broadcast_from_rank_0(values, param.ds_process_group)
-        shards.overwrite(param, shards.source_of(values))
+        shards.overwrite(param, shards.reader_of(values))

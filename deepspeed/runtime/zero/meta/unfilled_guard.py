@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from deepspeed import comm as dist
-from deepspeed.runtime.zero.meta_parameters import is_unfilled, was_meta
+from deepspeed.runtime.zero.meta.meta_parameters import is_unfilled, was_meta
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters, ZeroParamStatus
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed.runtime.zero.meta_parameters import default_device_is_meta
+from deepspeed.runtime.zero.meta.meta_parameters import default_device_is_meta
 
 # These make the same values in every floating type, or random ones.
 _ANY_DTYPE = ("empty", "zeros", "ones", "eye")
 # The dtype that each tensor would have had, but for its values.
-_spared = WeakIdKeyDictionary()
+_kept_exact = WeakIdKeyDictionary()
 # How many ranges have been spared.
 exact_ranges = 0
 
@@ -54,10 +54,10 @@ def new_tensor(cls: type, dtype: torch.dtype | None, device: torch.device | None
 
 def round_constants(module: nn.Module) -> None:
     """Fractions that a finished module keeps as they were written, such as a mean, will meet its activations."""
-    for holder in (module._buffers, vars(module)) if _spared else ():
+    for holder in (module._buffers, vars(module)) if _kept_exact else ():
         for name, tensor in holder.items():
             if type(tensor) is torch.Tensor and tensor.dim() and tensor.is_floating_point():
-                dtype = _spared.get(tensor if tensor._base is None else tensor._base)
+                dtype = _kept_exact.get(tensor if tensor._base is None else tensor._base)
                 if dtype is not None and tensor.frac().any():
                     holder[name] = tensor.to(dtype)
 
@@ -68,5 +68,5 @@ def _cast(tensor: Any, dtype: torch.dtype, may_round: bool) -> torch.Tensor:
         if may_round or tensor.is_meta or torch.equal(cast.to(tensor.dtype), tensor.data):
             tensor.data = cast
         else:
-            _spared[tensor] = dtype
+            _kept_exact[tensor] = dtype
     return tensor

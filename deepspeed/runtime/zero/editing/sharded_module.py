@@ -12,101 +12,70 @@ import torch
 from torch import nn
 
 import deepspeed
-from deepspeed import comm as dist
 from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.hf_internals import loading, names
-from deepspeed.runtime.zero import copies, empty_saves, meta_parameters, shards, working_set
+from deepspeed.runtime.zero.editing import save_guard
+from deepspeed.runtime.zero.meta import meta_parameters
+from deepspeed.runtime.zero.sharding import shards, working_set
 from deepspeed.runtime.zero.utils import is_zero_param
 
 _NO_ENGINE = ("This model's parameters are sharded by ZeRO-3, and no engine gathers them for a forward. Call "
               "deepspeed.initialize(model=model, config=...) first (inference needs no optimizer), or run it inside "
               "deepspeed.zero.GatheredParameters(model.parameters()).")
-_LOAD_ON_EVERY_RANK = (
-    "Each rank takes its own shard from the state dict, so call load_state_dict on every rank. To "
-    "load on rank 0 alone, do it inside deepspeed.zero.GatheredParameters(params, modifier_rank=0).")
+LOAD_ON_EVERY_RANK = ("Each rank takes its own shard from the state dict, so call load_state_dict on every rank. To "
+                      "load on rank 0 alone, do it inside deepspeed.zero.GatheredParameters(params, modifier_rank=0).")
 
-_trained: weakref.WeakSet = weakref.WeakSet()
+owned_by_engines: weakref.WeakSet = weakref.WeakSet()
 # torch passes one list of errors through a whole load_state_dict call, so it tells the calls apart.
 _latest_load: list | None = None
 
 
-def adopt(root: nn.Module) -> None:
+def install_hooks(root: nn.Module) -> None:
     for module in root.modules():
-        if not is_adopted(module) and (next(module.parameters(), None) is not None
-                                       or any(buffer.is_meta for buffer in module.buffers())):
+        if not has_hooks(module) and (next(module.parameters(), None) is not None
+                                      or any(buffer.is_meta for buffer in module.buffers())):
             vars(module)["_ds_adopted"] = True
             module._register_load_state_dict_pre_hook(_load_into_shards, with_module=True)
-            watch_forward(module)
-            _guard_resizing(module)
-            empty_saves.guard(module)
+            explain_forward_errors(module)
+            guard_resizing(module)
+            save_guard.install(module)
 
 
-def is_adopted(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module) -> bool:
     return "_ds_adopted" in vars(module)
 
 
-def watch_forward(module: nn.Module) -> None:
+def explain_forward_errors(module: nn.Module) -> None:
     # It only explains a failure, since a forward may gather its parameters itself.
     if _explain_failure not in module._forward_hooks.values():
         module.register_forward_hook(_explain_failure, always_call=True)
 
 
-def let_run_without_an_engine(model: nn.Module) -> None:
+def stop_explaining_forward_errors(module: nn.Module) -> None:
+    for key in [key for key, hook in module._forward_hooks.items() if hook is _explain_failure]:
+        del module._forward_hooks[key], module._forward_hooks_always_called[key]
+
+
+def gather_on_first_forward(model: nn.Module) -> None:
     """For a model that 0.20.3 left whole, so that scripts may call it as it is."""
     if _gather_for_good not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_gather_for_good)
 
 
 def _gather_for_good(model: nn.Module, _inputs: Any) -> None:
-    if model in _trained:
+    if model in owned_by_engines:
         return
     params: list[Any] = [
-        param for param in model.parameters() if shards.is_placeholder(param) and not working_set.serves(param)
+        param for param in model.parameters() if shards.is_placeholder(param) and not working_set.manages(param)
     ]
     if params:
         name = type(model).__name__
         StoreBarrier(f"The first forward of {name}").wait("With no engine, make it on every rank.",
-                                                          first_rank_may_lead=True)
+                                                          fail_if_alone=False)
         names.warn_once(f"{name} was sharded as it loaded and has no engine, so each rank now holds all of it. "
                         "deepspeed.initialize would keep it in shards.")
         for param in params:
             param.all_gather()
-
-
-class EngineClaim:
-    """Marks a model as an engine's until remove()."""
-
-    def __init__(self, engine: Any, trains: bool) -> None:
-        root = engine.module
-        self._modules = list(root.modules())
-        self._params: list[Any] = [param for param in root.parameters() if is_zero_param(param)]
-        self._engine = weakref.ref(engine)
-        if trains or self._params:
-            _trained.update(self._modules)
-            for module in self._modules:
-                _guard_resizing(module)
-        if not self._params:
-            return
-        _refuse_uneven_loads(engine)
-        adopt(root)
-        copies.leave_engine_out_of_copies(root)
-        for param in self._params:
-            param.ds_engine = self._engine
-            param.ds_enable_sanity_checks |= engine.is_sanity_checks_enabled()
-        for module in self._modules:
-            for key in [key for key, hook in module._forward_hooks.items() if hook is _explain_failure]:
-                del module._forward_hooks[key], module._forward_hooks_always_called[key]
-
-    def remove(self) -> None:
-        # A newer engine may have the model by now.
-        if any(getattr(param, "ds_engine", None) is not self._engine for param in self._params):
-            return
-        for param in self._params:
-            del param.ds_engine
-        for module in self._modules:
-            _trained.discard(module)
-            if self._params and is_adopted(module):
-                watch_forward(module)
 
 
 def _explain_failure(module: nn.Module, _inputs: Any, _output: Any) -> None:
@@ -114,7 +83,7 @@ def _explain_failure(module: nn.Module, _inputs: Any, _output: Any) -> None:
     # An error that the caller of this forward is handling was last seen in another frame.
     if error is None or error.__traceback__ is None or error.__traceback__.tb_frame is not sys._getframe(1):
         return
-    idle = any(shards.is_placeholder(param) and not working_set.serves(param) for param in module.parameters())
+    idle = any(shards.is_placeholder(param) and not working_set.manages(param) for param in module.parameters())
     if idle and _NO_ENGINE not in str(error):
         error.args = (f"{_NO_ENGINE} The forward failed with: {error}", )
 
@@ -128,16 +97,16 @@ def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, _metadat
         if not (is_zero_param(param) and torch.is_tensor(value := state_dict.get(key))):
             continue
         if value.shape == (0, ):
-            if param.ds_numel and not empty_saves.are_placeholders_meant():
+            if param.ds_numel and not save_guard.placeholders_allowed():
                 errors.append(f"{key} is an empty ZeRO-3 placeholder, as state_dict() of a sharded model returns. "
                               "Load whole tensors, or use engine.load_checkpoint or copy.deepcopy(model).")
-        elif working_set.serves(param) or shards.is_gathered_by_user(param) or hasattr(param, "weight_quantized"):
+        elif working_set.manages(param) or shards.is_gathered_by_user(param) or hasattr(param, "weight_quantized"):
             continue
         elif value.shape != param.ds_shape and (value.shape, param.ds_shape) != ((1, ), ()):
             errors.append(f"size mismatch for {key}: the state dict has shape {tuple(value.shape)}, and the model "
                           f"{tuple(param.ds_shape)}.")
         elif value.is_meta:
-            errors.append(f"{key} is on the meta device in the state dict. {_LOAD_ON_EVERY_RANK}")
+            errors.append(f"{key} is on the meta device in the state dict. {LOAD_ON_EVERY_RANK}")
         else:
             _overwrite(param, value, errors)
         # What is left for torch is to copy, or assign, the parameter to itself.
@@ -149,26 +118,15 @@ def _overwrite(param: Any, value: torch.Tensor, call: list) -> None:
     if hasattr(param, "ds_engine"):
         if _latest_load is not call:
             _latest_load = call
-            StoreBarrier("load_state_dict", param.ds_process_group).wait(_LOAD_ON_EVERY_RANK,
-                                                                         first_rank_may_lead=False)
+            StoreBarrier("load_state_dict", param.ds_process_group).wait(LOAD_ON_EVERY_RANK, fail_if_alone=True)
         if param.ds_status is deepspeed.zero.ZeroParamStatus.INFLIGHT:
             param.ds_engine().empty_partition_cache()
     elif not hasattr(param, "ds_was_meta"):
         param.ds_loads = getattr(param, "ds_loads", 0) + 1
-    shards.overwrite(param, shards.source_of(value))
+    shards.overwrite(param, shards.reader_of(value))
 
 
-def _refuse_uneven_loads(engine: Any) -> None:
-    """Before there is an engine ranks may load in turns, to spare host memory, so they are compared only now."""
-    params = dict(engine.module.named_parameters())
-    counts = torch.tensor([vars(param).pop("ds_loads", 0) for param in params.values()], device=engine.device)
-    extremes = torch.stack([counts, -counts])
-    dist.all_reduce(extremes, op=dist.ReduceOp.MAX, group=engine.seq_data_parallel_group)
-    if uneven := [name for name, gap in zip(params, extremes.sum(0).tolist(), strict=True) if gap]:
-        raise RuntimeError(f"{uneven[0]} was loaded on only some ranks. {_LOAD_ON_EVERY_RANK}")
-
-
-def _guard_resizing(module: nn.Module) -> None:
+def guard_resizing(module: nn.Module) -> None:
     if names.is_pretrained_model(module):
         vars(module).setdefault("resize_token_embeddings", functools.partial(_resize_token_embeddings, module))
 
@@ -180,7 +138,7 @@ def _resize_token_embeddings(model: Any,
                              **kwargs: Any) -> Any:
     resize = functools.partial(
         type(model).resize_token_embeddings, model, new_num_tokens, pad_to_multiple_of, *args, **kwargs)
-    if model in _trained:
+    if model in owned_by_engines:
         table = model.get_input_embeddings()
         rows = getattr(table.weight, "ds_shape", table.weight.shape)[0]
         wanted = rows if new_num_tokens is None else new_num_tokens
@@ -192,7 +150,7 @@ def _resize_token_embeddings(model: Any,
     if sharded is None:
         return resize()
     before, group = set(model.parameters()), sharded.ds_process_group
-    with loading.told_of_zero3(), working_set.opened(group):
+    with loading.override_zero3_flag(), working_set.activate(group):
         table = resize()
     # The new tables stay whole until deepspeed.initialize, because scripts go on to edit the added rows.
     for param in model.parameters():

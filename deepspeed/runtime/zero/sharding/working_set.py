@@ -29,9 +29,9 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.utils import view_as_uint8
-from deepspeed.runtime.zero import shards
-from deepspeed.runtime.zero.torch_calls import (Need, call_across_dtypes, modes_off, name_of, need_of, remove_mode,
-                                                tensors_in)
+from deepspeed.runtime.zero.sharding import shards
+from deepspeed.runtime.zero.sharding.torch_calls import (Access, access_of, call_across_dtypes, modes_off, name_of,
+                                                         remove_mode, tensors_in)
 from deepspeed.runtime.zero.utils import is_quantized_partition
 from deepspeed.utils import logger
 
@@ -43,11 +43,11 @@ _ASK_AFTER, _WARN_AFTER = 1, 45
 
 _current: "WorkingSet | None" = None
 _by_serial: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
-_stand_ins = WeakIdKeyDictionary()
+_state_dict_entries = WeakIdKeyDictionary()
 _counters: dict[Any, Iterator[int]] = collections.defaultdict(itertools.count)
 
 
-def enrol(param: Any, *, lone: bool = False) -> None:
+def register(param: Any, *, lone: bool = False) -> None:
     """Number a parameter alike on all ranks of its group. A `lone` one may exist on this rank only."""
     param.ds_serial = 2 * next(_counters[param.ds_process_group, lone]) + lone
     _by_serial[param.ds_process_group, param.ds_serial] = param
@@ -58,7 +58,7 @@ def broadcast_from_rank_0(tensor: torch.Tensor, group: Any) -> None:
     dist.broadcast(view_as_uint8(tensor), dist.get_global_rank(group, 0), group)
 
 
-def serves(param: Any) -> bool:
+def manages(param: Any) -> bool:
     """An engine gathers its parameters itself, and the INT4 ones of ZeRO-Inference do not hold their values."""
     attributes = vars(param)
     return (_current is not None and "ds_serial" in attributes and "ds_engine" not in attributes
@@ -66,18 +66,18 @@ def serves(param: Any) -> bool:
 
 
 @contextmanager
-def opened(group: Any) -> Iterator["WorkingSet"]:
+def activate(group: Any) -> Iterator["WorkingSet"]:
     """All ranks of `group` enter and leave together."""
     working_set, is_new = _current or WorkingSet(group), _current is None
     with working_set.installed() if is_new else nullcontext():
         yield working_set
-        working_set.settle(finally_=is_new)
+        working_set.reshard(everything=is_new)
 
 
-def serve_if_asked() -> None:
+def serve_requests() -> None:
     """For a rank that waits for the others outside a meeting."""
     if _current is not None:
-        _current.serve_if_asked()
+        _current.serve_requests()
 
 
 def paused() -> Any:
@@ -92,7 +92,7 @@ def collective(params: Collection[Any]) -> Iterator[None]:
         yield
         return
     with modes_off(), mock.patch.object(_current, "in_collective", True):
-        _current.meet()
+        _current.synchronize()
         _current.release(params)
         yield
 
@@ -111,11 +111,11 @@ class WorkingSet(TorchFunctionMode):
     def installed(self) -> Iterator[None]:
         global _current
         with ExitStack() as undo:
-            undo.enter_context(mock.patch.object(nn.Module, "_save_to_state_dict", self._with_stand_ins()))
+            undo.enter_context(mock.patch.object(nn.Module, "_save_to_state_dict", self._tracking_state_dict()))
             undo.enter_context(mock.patch.object(nn.Parameter, "__new__", self._new_parameter()))
             undo.enter_context(mock.patch.object(nn.Module, "apply", _reaching_engines(nn.Module.apply)))
             undo.enter_context(mock.patch.object(torch.distributed, "barrier", self._barrier()))
-            undo.callback(_stand_ins.clear)
+            undo.callback(_state_dict_entries.clear)
             _current = self.__enter__()
             try:
                 yield
@@ -129,19 +129,19 @@ class WorkingSet(TorchFunctionMode):
     def shares_group(self, param: Any) -> bool:
         return not hasattr(param, "ds_engine") and getattr(param, "ds_process_group", None) is self._group
 
-    def settle(self, finally_: bool = False) -> None:
+    def reshard(self, everything: bool = False) -> None:
         """A collective. Shards all that is not in use, or with `finally_` all."""
         with modes_off():
-            self.meet()
-            self.release(list(self._whole.values()) if finally_ else ())
+            self.synchronize()
+            self.release(list(self._whole.values()) if everything else ())
 
-    def meet(self) -> None:
+    def synchronize(self) -> None:
         """Serve other ranks until all have come."""
         while self._round(None, ()):
             pass
 
-    def serve_if_asked(self) -> None:
-        if self._flags.sees_flag(self._rounds):
+    def serve_requests(self) -> None:
+        if self._flags.has_flag(self._rounds):
             with modes_off():
                 self._round(None, ())
 
@@ -152,17 +152,17 @@ class WorkingSet(TorchFunctionMode):
 
     def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if (need := need_of(function)) is Need.NOTHING:
+        if (access := access_of(function)) is Access.NOTHING:
             return function(*args, **kwargs)
-        params = [param for param in map(_meant, tensors_in((*args, *kwargs.values()))) if serves(param)]
+        params = [param for param in map(_meant, tensors_in((*args, *kwargs.values()))) if manages(param)]
         if not params:
             return call_across_dtypes(function, args, kwargs)
-        if need is Need.IDENTITY and (shards.is_placeholder(params[0]) or params[0].ds_serial in self._whole):
+        if access is Access.IDENTITY and (shards.is_placeholder(params[0]) or params[0].ds_serial in self._whole):
             return id(params[0])
-        if need is Need.SHAPE:
+        if access is Access.SHAPE:
             args, kwargs = tree_map(_shape_only, (args, kwargs))
             return function(*args, **kwargs)
-        if args and shards.is_placeholder(args[0]) and _changes_nothing(function, need, args, kwargs):
+        if args and shards.is_placeholder(args[0]) and _changes_nothing(function, access, args, kwargs):
             return args[0]
         self._gather(params)
         args, kwargs = tree_map(_with_values, (args, kwargs))
@@ -183,10 +183,10 @@ class WorkingSet(TorchFunctionMode):
         """Gather one parameter that some rank wants, and make room for it. Returns whether there was one."""
         whole, used = list(self._whole.values()), set(map(id, in_use))
         # The oldest goes first, since a rank that is behind has not built the newer ones.
-        ballot = [-_NONE if wanted is None else -wanted.ds_serial]
+        request = [-_NONE if wanted is None else -wanted.ds_serial]
         for param in whole:
-            ballot += [id(param) in used or _has_alias(param), param.numel(), -param.numel()]
-        votes = torch.tensor(ballot, dtype=torch.int64, device=get_accelerator().current_device_name())
+            request += [id(param) in used or _has_alias(param), param.numel(), -param.numel()]
+        votes = torch.tensor(request, dtype=torch.int64, device=get_accelerator().current_device_name())
         with nullcontext() if wanted is None else self._asking(wanted):
             dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=self._group)
             choice, *states = votes.tolist()
@@ -207,7 +207,7 @@ class WorkingSet(TorchFunctionMode):
 
         def watch() -> None:
             if not served.wait(_ASK_AFTER):
-                self._flags.raise_flag(number)
+                self._flags.set_flag(number)
             if not served.wait(_WARN_AFTER):
                 logger.warning(
                     f"Rank {dist.get_rank()} uses a sharded parameter of shape {tuple(param.ds_shape)} inside "
@@ -227,30 +227,30 @@ class WorkingSet(TorchFunctionMode):
         @functools.wraps(barrier)
         def meet_first(group: Any = None, *args: Any, **kwargs: Any) -> Any:
             if _current is self and (group or dist.get_world_group()) is self._group:
-                self.settle()
+                self.reshard()
             return barrier(group, *args, **kwargs)
 
         return meet_first
 
-    def _with_stand_ins(self) -> Callable:
+    def _tracking_state_dict(self) -> Callable:
         """A state dict would otherwise hold the whole model, and be a collective."""
         save = nn.Module._save_to_state_dict
 
-        def save_stand_ins(module: nn.Module, destination: dict, prefix: str, keep_vars: bool) -> None:
+        def save_and_track(module: nn.Module, destination: dict, prefix: str, keep_vars: bool) -> None:
             with modes_off():
                 save(module, destination, prefix, keep_vars)
             for key, param in module._parameters.items():
-                if shards.is_placeholder(param) and serves(param) and not keep_vars:
-                    _stand_ins[destination[prefix + key]] = param
+                if shards.is_placeholder(param) and manages(param) and not keep_vars:
+                    _state_dict_entries[destination[prefix + key]] = param
 
-        return save_stand_ins
+        return save_and_track
 
     def _new_parameter(self) -> Any:
         """The one use of a tensor that torch does not show to a mode."""
         new = nn.Parameter.__new__
 
         def new_parameter(cls: type, data: Any = None, *args: Any, **kwargs: Any) -> Any:
-            if torch.is_tensor(data) and serves(_meant(data)):
+            if torch.is_tensor(data) and manages(_meant(data)):
                 data = data.detach()
             return new(cls, data, *args, **kwargs)
 
@@ -269,7 +269,7 @@ def _reaching_engines(apply: Callable) -> Callable:
 
 
 def _meant(tensor: Any) -> Any:
-    return _stand_ins.get(tensor, tensor) if _stand_ins else tensor
+    return _state_dict_entries.get(tensor, tensor) if _state_dict_entries else tensor
 
 
 def _with_values(leaf: Any) -> Any:
@@ -277,20 +277,20 @@ def _with_values(leaf: Any) -> Any:
 
 
 def _shape_only(leaf: Any) -> Any:
-    if not (torch.is_tensor(leaf) and serves(param := _meant(leaf))):
+    if not (torch.is_tensor(leaf) and manages(param := _meant(leaf))):
         return leaf
     return torch.empty(param.ds_shape, dtype=param.dtype, device="meta") if shards.is_placeholder(param) else param
 
 
-def _changes_nothing(function: Callable, need: Need, args: tuple, kwargs: dict) -> bool:
+def _changes_nothing(function: Callable, access: Access, args: tuple, kwargs: dict) -> bool:
     """As in module.to(device) where it already is."""
     if name_of(function) == "data.__set__":
         return args[1] is args[0]
-    return need is Need.VALUES_UNLESS_SAME and function(*args, **kwargs) is args[0]
+    return access is Access.VALUES_UNLESS_SAME and function(*args, **kwargs) is args[0]
 
 
 def _keeps_its_dtype(param: Any, values: torch.Tensor) -> bool:
-    return (serves(param) and param.is_floating_point() and values.is_floating_point()
+    return (manages(param) and param.is_floating_point() and values.is_floating_point()
             and deepspeed.zero.DeepSpeedTensorOverride.dtype in (param.ds_init.tensor_overrides or ()))
 
 

@@ -12,45 +12,45 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.store_barrier import this_rank
-from deepspeed.comm.errors import FirstError, agree
-from deepspeed.runtime.zero import stored_tensors
-from deepspeed.runtime.zero.shards import Source, source_of
+from deepspeed.comm.errors import DeferredError, all_gather_or_raise
+from deepspeed.comm.store_barrier import describe_rank
+from deepspeed.runtime.zero.loading import stored_tensors
+from deepspeed.runtime.zero.sharding.shards import RangeReader, reader_of
 from deepspeed.utils import logger
 
 _SAMPLES = 64
 
 
 @dataclass
-class HeldTensor:
+class InMemoryTensor:
     """One that is in memory already."""
     path: str
     key: str
-    outline: torch.Tensor
+    spec: torch.Tensor
 
-    def source(self) -> Source:
-        return source_of(self.outline)
+    def reader(self) -> RangeReader:
+        return reader_of(self.spec)
 
-    def whole(self) -> torch.Tensor:
-        return self.outline.detach().clone()
+    def full_tensor(self) -> torch.Tensor:
+        return self.spec.detach().clone()
 
     def sample(self) -> bytes:
-        return repr(self.outline.reshape(-1)[:32].tolist()).encode()
+        return repr(self.spec.reshape(-1)[:32].tolist()).encode()
 
 
 @dataclass
-class RelayedTensor:
+class BroadcastTensor:
     """One that a single rank reads and broadcasts, so reading it is a collective."""
     path: str
     key: str
-    outline: torch.Tensor
+    spec: torch.Tensor
     checkpoint: "SharedCheckpoint"
 
-    def source(self) -> Source:
-        return source_of(self.whole())
+    def reader(self) -> RangeReader:
+        return reader_of(self.full_tensor())
 
-    def whole(self) -> torch.Tensor:
-        return self.checkpoint.relay(self)
+    def full_tensor(self) -> torch.Tensor:
+        return self.checkpoint.broadcast(self)
 
 
 class SharedCheckpoint:
@@ -65,7 +65,7 @@ class SharedCheckpoint:
                  group: Any) -> None:
         self._group = group
         self._own: dict[str, Any] = {}
-        self._errors = FirstError()
+        self._errors = DeferredError()
         fingerprint, unseen = None, None
         with self._errors:
             try:
@@ -76,15 +76,15 @@ class SharedCheckpoint:
                         self._own.update(stored_tensors.index(path) or _loaded(path, load_file))
                 fingerprint = "" if state_dict is not None else _fingerprint(self._own)
             except (FileNotFoundError, PermissionError) as error:
-                unseen = f"{this_rank()} cannot open {error.filename}"
-        fingerprints, complaints = zip(*self._agree((fingerprint, unseen)), strict=True)
-        unseen = next(filter(None, complaints), None)
-        if all(complaints):
+                unseen = f"{describe_rank()} cannot open {error.filename}"
+        fingerprints, read_errors = zip(*self._all_gather_or_raise((fingerprint, unseen)), strict=True)
+        unseen = next(filter(None, read_errors), None)
+        if all(read_errors):
             raise FileNotFoundError(f"No rank can read the whole checkpoint: {unseen}.")
         self.tensors = self._own
         if state_dict is not None or len(set(fingerprints)) > 1:
-            self._reader = dist.get_global_rank(group, complaints.index(None))
-            self.tensors = self._relayed()
+            self._reader = dist.get_global_rank(group, read_errors.index(None))
+            self.tensors = self._broadcast_index()
             if state_dict is None and dist.get_rank() == self._reader:
                 logger.warning(f"{unseen or 'The ranks see different checkpoints'}. Rank {self._reader} reads the "
                                "weights and sends them. Loading is faster if every node has the same files.")
@@ -94,50 +94,50 @@ class SharedCheckpoint:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if error is None or self._errors.__exit__(kind, error, traceback):
-            self._agree(None)
+            self._all_gather_or_raise(None)
 
-    def relay(self, tensor: RelayedTensor) -> torch.Tensor:
-        values = torch.empty_like(tensor.outline, device=get_accelerator().current_device_name())
+    def broadcast(self, tensor: BroadcastTensor) -> torch.Tensor:
+        values = torch.empty_like(tensor.spec, device=get_accelerator().current_device_name())
         if dist.get_rank() == self._reader:
             # The others are waiting, so the error is kept for the end.
             with self._errors:
-                self._own[tensor.key].source()(values.view(-1), 0) if values.numel() else None
+                self._own[tensor.key].reader()(values.view(-1), 0) if values.numel() else None
         dist.broadcast(values.view(-1).view(torch.uint8), self._reader, self._group)
         return values
 
-    def _relayed(self) -> dict[str, RelayedTensor]:
-        listing = [[(own.path, key, own.outline.shape, own.outline.dtype) for key, own in self._own.items()]]
+    def _broadcast_index(self) -> dict[str, BroadcastTensor]:
+        listing = [[(own.path, key, own.spec.shape, own.spec.dtype) for key, own in self._own.items()]]
         dist.broadcast_object_list(listing, self._reader, self._group)
         return {
-            key: RelayedTensor(path, key, torch.empty(shape, dtype=dtype, device="meta"), self)
+            key: BroadcastTensor(path, key, torch.empty(shape, dtype=dtype, device="meta"), self)
             for path, key, shape, dtype in listing[0]
         }
 
-    def _agree(self, report: Any) -> list:
+    def _all_gather_or_raise(self, report: Any) -> list:
         """Every rank's report, unless one has an error."""
         cause = self._errors.error
-        error = cause and RuntimeError(f"Loading the checkpoint failed on {this_rank()}: {cause}")
+        error = cause and RuntimeError(f"Loading the checkpoint failed on {describe_rank()}: {cause}")
         if error is not None:
             error.__cause__ = cause
-        return agree("from_pretrained", report, error=error, group=self._group)
+        return all_gather_or_raise("from_pretrained", report, error=error, group=self._group)
 
 
-def _loaded(path: str, load_file: Callable[[str], dict]) -> dict[str, HeldTensor]:
+def _loaded(path: str, load_file: Callable[[str], dict]) -> dict[str, InMemoryTensor]:
     try:
         return _held(path, load_file(path))
     except Exception as error:
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 
-def _held(path: str, state_dict: dict) -> dict[str, HeldTensor]:
-    return {key: HeldTensor(path, key, value) for key, value in state_dict.items() if torch.is_tensor(value)}
+def _held(path: str, state_dict: dict) -> dict[str, InMemoryTensor]:
+    return {key: InMemoryTensor(path, key, value) for key, value in state_dict.items() if torch.is_tensor(value)}
 
 
 def _fingerprint(tensors: dict[str, Any]) -> str:
     """Nodes with different revisions of a model would otherwise each supply a part of it."""
     digest = hashlib.sha256()
     for number, (key, tensor) in enumerate(sorted(tensors.items())):
-        digest.update(f"{key} {tuple(tensor.outline.shape)} {tensor.outline.dtype}".encode())
+        digest.update(f"{key} {tuple(tensor.spec.shape)} {tensor.spec.dtype}".encode())
         if number % -(-len(tensors) // _SAMPLES) == 0:
             digest.update(tensor.sample())
     return digest.hexdigest()

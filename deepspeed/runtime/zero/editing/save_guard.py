@@ -14,8 +14,8 @@ from typing import Any
 from torch import nn
 
 from deepspeed import comm as dist
-from deepspeed.runtime.hf_internals import adapters, saving
-from deepspeed.runtime.zero import shards, working_set
+from deepspeed.runtime.hf_internals import peft_models, saving
+from deepspeed.runtime.zero.sharding import shards, working_set
 from deepspeed.utils import logger
 
 _ADVICE = ("To get the weights, call engine.save_pretrained(folder) or engine.save_checkpoint(folder) on every rank, "
@@ -28,7 +28,7 @@ _latest_call: tuple = ()
 
 
 @contextmanager
-def placeholders_are_meant() -> Iterator[None]:
+def allow_placeholders() -> Iterator[None]:
     """As in a ZeRO-3 checkpoint's module state, whose weights are in its other files."""
     global _meant
     before, _meant = _meant, True
@@ -38,13 +38,13 @@ def placeholders_are_meant() -> Iterator[None]:
         _meant = before
 
 
-def are_placeholders_meant() -> bool:
+def placeholders_allowed() -> bool:
     return _meant
 
 
-def guard(module: nn.Module) -> None:
+def install(module: nn.Module) -> None:
     module._register_state_dict_hook(_warn_about_placeholders)
-    if saving.is_pretrained_model(module) or adapters.is_peft_model(module):
+    if saving.is_pretrained_model(module) or peft_models.is_peft_model(module):
         vars(module).setdefault("save_pretrained", functools.partial(_save_pretrained, module))
 
 
@@ -55,7 +55,7 @@ def _is_empty(param: Any) -> bool:
 def _warn_about_placeholders(module: nn.Module, destination: dict, *_: Any) -> None:
     """state_dict() may be called on one rank, and for its keys alone, so it can neither gather nor raise."""
     global _latest_call
-    if _meant or not any(_is_empty(param) and not working_set.serves(param) for param in module.parameters(False)):
+    if _meant or not any(_is_empty(param) and not working_set.manages(param) for param in module.parameters(False)):
         return
     caller = _caller()
     # It is how scripts take an adapter, for which they may have gathered only that.
@@ -98,9 +98,9 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
         return None
     else:
         empty = {name for name, param in model.named_parameters() if _is_empty(param)}
-    with placeholders_are_meant():
-        if empty and adapters.has_adapter(model):
-            empty.intersection_update(adapters.saved_parameters(model))
+    with allow_placeholders():
+        if empty and peft_models.has_adapter(model):
+            empty.intersection_update(peft_models.saved_parameters(model))
         if empty:
             raise RuntimeError(f"{type(model).__name__}.save_pretrained would write empty weights, such as "
                                f"{min(empty)}, because ZeRO-3 has sharded them. {_ADVICE}")

@@ -13,23 +13,25 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.comm.store_barrier import StoreBarrier
-from deepspeed.runtime.zero import constructors, exact_ranges, sharded_module, working_set
-from deepspeed.runtime.zero.meta_parameters import MetaModules
-from deepspeed.runtime.zero.pretrained import PretrainedLoader
+from deepspeed.runtime.zero.construction import constructors, exact_ranges
+from deepspeed.runtime.zero.editing import sharded_module
+from deepspeed.runtime.zero.loading.pretrained import PretrainedLoader
+from deepspeed.runtime.zero.meta.meta_parameters import MetaModules
+from deepspeed.runtime.zero.sharding import working_set
 from deepspeed.runtime.zero.utils import is_zero_param
 
 
-class Block:
+class InitSession:
     """
     Args:
         init: the zero.Init.
         dtype_is_open: it was given no dtype and no config, so the dtype is from_pretrained's to choose.
     """
 
-    def __init__(self, init: Any, dtype_is_open: bool) -> None:
+    def __init__(self, init: Any, dtype_is_auto: bool) -> None:
         self._init = init
         self.meta_modules = MetaModules(init)
-        self.loader = PretrainedLoader(init, self, dtype_is_open)
+        self.loader = PretrainedLoader(init, self, dtype_is_auto)
         self._scope = ExitStack()
         self._replaced: dict[type, Any] = {}
         self._working_set: working_set.WorkingSet | None = None
@@ -44,7 +46,7 @@ class Block:
 
     def resume(self) -> None:
         with ExitStack() as scope:
-            self._working_set = scope.enter_context(working_set.opened(self._init.ds_process_group))
+            self._working_set = scope.enter_context(working_set.activate(self._init.ds_process_group))
             scope.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._note_parameter))
             self.loader.enter_block(scope)
             self._scope = scope.pop_all()
@@ -55,7 +57,7 @@ class Block:
                 with self._scope:
                     self._finish()
                 return
-            self.barrier.excuse(error[1])
+            self.barrier.report_failure(error[1])
             # It otherwise outlives the block, for the engine.
             torch.nn.functional.linear = self._linear
             self._scope.__exit__(*error)
@@ -108,11 +110,11 @@ class Block:
             exact_ranges.adapt_layers(module, constructors.exact_ranges > ranges)
             self._init._post_init_method(module)
             self.meta_modules.add(module)
-        sharded_module.adopt(module)
+        sharded_module.install_hooks(module)
         self._built[module] = True
         # A module without parameters, such as a loss, may be built on one rank alone.
         if self._working_set and not self._depth and type(self._init).param_id != first_id:
-            self._working_set.settle()
+            self._working_set.reshard()
 
     def _finish(self) -> None:
         self._shard_late_parameters()
@@ -120,7 +122,7 @@ class Block:
 
     def _note_parameter(self, module: nn.Module, name: str, _param: Any) -> None:
         """One that is given to a finished module is sharded a little later: accelerate may yet rebuild it."""
-        if sharded_module.is_adopted(module) or module in self._built:
+        if sharded_module.has_hooks(module) or module in self._built:
             self._shard_late_parameters()
             self._late.append((module, name))
 
@@ -130,4 +132,4 @@ class Block:
             param = module._parameters.get(name)
             if param is not None and not (is_zero_param(param) or param.is_meta):
                 self._init._convert_to_zero_parameters([param], apply_init_dtype=True)
-                sharded_module.adopt(module)
+                sharded_module.install_hooks(module)

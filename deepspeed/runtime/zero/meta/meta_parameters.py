@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import deepspeed
-from deepspeed.runtime.zero import working_set
+from deepspeed.runtime.zero.sharding import working_set
 
 # The dtype that zero.Init owes a parameter it has not sharded yet. This cannot be an attribute: accelerate rebuilds a
 # parameter on the meta device by passing all its attributes to the constructor.
@@ -67,7 +67,7 @@ class MetaModules:
 
 def shard_pending_meta_modules() -> None:
     if init := deepspeed.zero.partition_parameters.top_level_context:
-        init.block.meta_modules.shard()
+        init.session.meta_modules.shard()
 
 
 def prepare_meta_module(root: nn.Module, device: torch.device) -> None:
@@ -100,7 +100,7 @@ def default_device_is_meta() -> bool:
     return torch.empty_strided((), ()).is_meta
 
 
-def show_torch_its_constructors() -> None:
+def prime_device_context() -> None:
     """Call before torch's constructors are replaced, since torch takes note of them only once.
 
     Otherwise torch.device("meta") would ignore the real ones for the rest of the process, and dynamo, which

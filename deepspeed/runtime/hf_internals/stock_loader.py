@@ -21,7 +21,7 @@ from .names import MODELING, find, is_pretrained_model
 _LOAD = "_load_state_dict_into_zero3_model"
 
 
-def sharing_errors(when_failed: Callable[[], None] = lambda: None) -> Any:
+def broadcast_load_errors(when_failed: Callable[[], None] = lambda: None) -> Any:
     """A context. Only rank 0 compares the checkpoint with the model, and the others must not go on without it."""
     if (load := find(MODELING, _LOAD)) is None:
         return nullcontext()
@@ -40,11 +40,11 @@ def sharing_errors(when_failed: Callable[[], None] = lambda: None) -> Any:
 
 
 @contextmanager
-def tying_by_values(weights: Any, when_done: Callable[[], None]) -> Iterator[None]:
+def gather_for_tying(weights: Any, when_done: Callable[[], None]) -> Iterator[None]:
     """Around the model's constructor. A load ends by tying stored weights that are equal, as all placeholders are."""
     parents: dict[nn.Module, None] = {}
     with nn.modules.module.register_module_module_registration_hook(lambda parent, *_: parents.setdefault(parent)):
         yield
     if models := list(filter(is_pretrained_model, parents)):
         outermost = max(models, key=lambda model: len(list(model.modules())))
-        weights.complete_in(outermost, "tie_weights", outermost, then=when_done)
+        weights.finalize_in(outermost, "tie_weights", outermost, then=when_done)

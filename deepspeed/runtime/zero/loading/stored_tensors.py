@@ -16,7 +16,7 @@ from typing import IO, Any
 import torch
 from torch import _weights_only_unpickler
 
-from deepspeed.runtime.zero.shards import Source, source_of
+from deepspeed.runtime.zero.sharding.shards import RangeReader, reader_of
 
 # The most that is held beside a shard, when it has another dtype or device than the file.
 PIECE_BYTES = 4 << 20
@@ -29,32 +29,32 @@ DTYPE_NAMES = dict(BOOL="bool", U8="uint8", I8="int8", U16="uint16", I16="int16"
 
 @dataclass
 class StoredTensor:
-    """`outline` is a meta tensor with its shape, strides and dtype. It starts `offset` bytes into `path`."""
+    """`spec` is a meta tensor with its shape, strides and dtype. It starts `offset` bytes into `path`."""
     path: str
     key: str
-    outline: torch.Tensor
+    spec: torch.Tensor
     offset: int
 
-    def source(self) -> Source:
-        return self._read_range if self.outline.is_contiguous() else source_of(self.whole())
+    def reader(self) -> RangeReader:
+        return self._read_range if self.spec.is_contiguous() else reader_of(self.full_tensor())
 
-    def whole(self) -> torch.Tensor:
-        span = torch.empty(self.span(), dtype=self.outline.dtype, device="cpu")
+    def full_tensor(self) -> torch.Tensor:
+        span = torch.empty(self.span(), dtype=self.spec.dtype, device="cpu")
         self._read_range(span, 0)
-        return span.as_strided(self.outline.shape, self.outline.stride())
+        return span.as_strided(self.spec.shape, self.spec.stride())
 
     def sample(self) -> bytes:
         """A few bytes from the middle, to tell one checkpoint from another."""
-        piece = torch.empty(min(32, self.span()), dtype=self.outline.dtype, device="cpu")
+        piece = torch.empty(min(32, self.span()), dtype=self.spec.dtype, device="cpu")
         self._read_range(piece, (self.span() - len(piece)) // 2)
         return piece.view(torch.uint8).numpy().tobytes()
 
     def span(self) -> int:
-        steps = zip(self.outline.shape, self.outline.stride(), strict=True)
-        return self.outline.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
+        steps = zip(self.spec.shape, self.spec.stride(), strict=True)
+        return self.spec.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
 
     def _read_range(self, out: torch.Tensor, start: int) -> None:
-        dtype, size = self.outline.dtype, self.outline.element_size()
+        dtype, size = self.spec.dtype, self.spec.element_size()
         try:
             with open(self.path, "rb", buffering=0) as file:
                 file.seek(self.offset + start * size)
@@ -85,7 +85,7 @@ def index(path: str) -> dict[str, StoredTensor] | None:
             raise ValueError(f"{path} is truncated or is no checkpoint: its list of tensors cannot be read ({error}). "
                              "Download or save it again.") from error
     for tensor in sorted((tensors or {}).values(), key=lambda tensor: tensor.offset):
-        if tensor.offset + tensor.span() * tensor.outline.element_size() > size:
+        if tensor.offset + tensor.span() * tensor.spec.element_size() > size:
             raise ValueError(_truncated(tensor))
     return tensors
 
@@ -106,8 +106,8 @@ def _index_safetensors(file: IO[bytes], size: int) -> dict[str, StoredTensor]:
         dtype, (begin, end) = getattr(torch, DTYPE_NAMES[entry["dtype"]]), entry["data_offsets"]
         if begin < 0 or end - begin != math.prod(entry["shape"]) * dtype.itemsize:
             raise ValueError(f"the shape of {key} does not fit its {end - begin} bytes")
-        outline = torch.empty(entry["shape"], dtype=dtype, device="meta")
-        tensors[key] = StoredTensor(file.name, key, outline, 8 + length + begin)
+        spec = torch.empty(entry["shape"], dtype=dtype, device="meta")
+        tensors[key] = StoredTensor(file.name, key, spec, 8 + length + begin)
     return tensors
 
 

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 
-class Need(enum.Enum):
+class Access(enum.Enum):
     NOTHING = enum.auto()
     SHAPE = enum.auto()
     # The memory of gathered parameters is reused, so their addresses would not tell them apart.
@@ -25,20 +25,20 @@ class Need(enum.Enum):
 
 
 _NAMES = {
-    Need.NOTHING:
+    Access.NOTHING:
     "requires_grad_ is_floating_point is_complex is_signed is_inference is_pinned is_shared element_size get_device "
     "register_hook register_post_accumulate_grad_hook _has_compatible_shallow_copy_type _is_view __hash__ __dir__ "
     "__repr__",
-    Need.SHAPE:
+    Access.SHAPE:
     "shape.__get__ ndim.__get__ nbytes.__get__ size dim ndimension numel nelement stride is_contiguous __len__",
-    Need.IDENTITY:
+    Access.IDENTITY:
     "data_ptr",
-    Need.VALUES_UNLESS_SAME:
+    Access.VALUES_UNLESS_SAME:
     "to cpu cuda half bfloat16 float",
-    Need.VALUES:
+    Access.VALUES:
     "data.__get__ data.__set__ T.__get__ mT.__get__ H.__get__ mH.__get__ real.__get__ imag.__get__",
 }
-_NEEDS = {name: need for need, names in _NAMES.items() for name in names.split()}
+_ACCESSES = {name: access for access, names in _NAMES.items() for name in names.split()}
 _ACCESSORS = ("__get__", "__set__", "__delete__")
 
 
@@ -48,9 +48,9 @@ def name_of(function: Callable) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def need_of(function: Callable) -> Need:
+def access_of(function: Callable) -> Access:
     name = name_of(function)
-    return _NEEDS.get(name, Need.NOTHING if name.endswith(_ACCESSORS) else Need.VALUES)
+    return _ACCESSES.get(name, Access.NOTHING if name.endswith(_ACCESSORS) else Access.VALUES)
 
 
 def tensors_in(values: Iterable) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from deepspeed.comm.votes import on_any_rank
+from deepspeed.comm.flags import all_reduce_any
 from deepspeed.utils.debug import param_names
 
 
@@ -18,10 +18,10 @@ class WriteCheck:
         self._params = params
         self._before = list(map(_state, params))
 
-    def complaint(self) -> str | None:
+    def error_message(self) -> str | None:
         """A collective. What to raise on every rank, if any rank has written."""
         written = [_state(param) != before for param, before in zip(self._params, self._before, strict=True)]
-        votes = on_any_rank(written, self._params[0].ds_process_group)
+        votes = all_reduce_any(written, self._params[0].ds_process_group)
         names = [_name(param) for param, vote in zip(self._params, votes, strict=True) if vote]
         if not names:
             return None

@@ -44,7 +44,7 @@ def saved_parameters(model: Any) -> list[str]:
     ]
 
 
-def keep_in_step(model: Any) -> None:
+def run_prompt_forward(model: Any) -> None:
     """For the ranks that do not save: peft runs a forward to save a learnt prompt, and ZeRO-3 needs all for one."""
     for adapter in _prompts(model):
         if not model.peft_config[adapter].inference_mode:

@@ -12,10 +12,10 @@ import deepspeed
 from deepspeed.runtime.zero.utils import is_quantized_partition, is_zero_param
 
 # Fills its 1-D first argument with the flattened parameter's elements, from the index that is its second.
-Source = Callable[[torch.Tensor, int], Any]
+RangeReader = Callable[[torch.Tensor, int], Any]
 
 
-def source_of(whole: torch.Tensor) -> Source:
+def reader_of(whole: torch.Tensor) -> RangeReader:
     flat = whole.detach().reshape(-1)
     return lambda out, start: out.copy_(flat[start:start + len(out)])
 
@@ -49,42 +49,42 @@ def read_from_nvme(param: Any) -> torch.Tensor:
     return values
 
 
-def own_source(shard: torch.Tensor) -> Source:
+def shard_reader(shard: torch.Tensor) -> RangeReader:
     """For values that are this rank's part already."""
     return lambda out, _: out.copy_(shard[:len(out)])
 
 
-def overwrite(param: Any, source: Source) -> None:
+def overwrite(param: Any, reader: RangeReader) -> None:
     vars(param).pop("ds_initial", None)
     if param.ds_tensor is not None:
         param.ds_init._ensure_availability_of_partitioned_params([param])
     param.ds_status = deepspeed.zero.ZeroParamStatus.AVAILABLE
-    param.ds_init._partition([param], has_been_updated=True, source=source)
+    param.ds_init._partition([param], has_been_updated=True, reader=reader)
 
 
 @torch.no_grad()
-def fill(param: Any, part: torch.Tensor, start: int, source: Source | None) -> None:
-    """Fill `part`, which begins at element `start`, from `source` or else from the gathered parameter."""
+def fill(param: Any, part: torch.Tensor, start: int, reader: RangeReader | None) -> None:
+    """Fill `part`, which begins at element `start`, from `reader` or else from the gathered parameter."""
     count = max(0, min(len(part), param.ds_numel - start))
     if count:
-        (source or source_of(param))(part[:count], start)
+        (reader or reader_of(param))(part[:count], start)
     part[count:].zero_()
 
 
 @torch.no_grad()
-def fill_with_master_copy(param: Any, start: int, source: Source | None) -> None:
+def fill_with_master_copy(param: Any, start: int, reader: RangeReader | None) -> None:
     """Fill ds_tensor, and the optimizer's fp32 copy of it, which the next step and a checkpoint start from."""
     optimizer, part = getattr(param, "_z3_optimizer", None), param.ds_tensor
     if optimizer is None or optimizer.get_param_id(param) not in optimizer.grad_position:
-        return fill(param, part, start, source)
+        return fill(param, part, start, reader)
     changed = None
-    if source is None:
+    if reader is None:
         # Many callers name a modifier_rank only to read. What they leave alone keeps its fp32 precision.
         values = param.detach().reshape(-1)[start:start + len(part)].to(part)
         if torch.equal(values, part[:len(values)]):
             return
         changed = values != part[:len(values)]
-    fill(param, part, start, source)
+    fill(param, part, start, reader)
     master, group = optimizer._get_fp32_opt_state_partition(param, release_swap_buffers=False)
     if changed is None:
         master.copy_(part)

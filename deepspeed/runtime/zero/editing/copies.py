@@ -11,9 +11,10 @@ import torch
 from torch import nn
 
 import deepspeed
-from deepspeed.runtime.zero import shards, working_set
+from deepspeed.runtime.zero.editing.sharded_module import explain_forward_errors
+from deepspeed.runtime.zero.sharding import shards, working_set
 
-_INHERITED = ("ds_zero_partition_process_group", "ds_dtype_is_open", "ds_was_meta")
+_INHERITED = ("ds_zero_partition_process_group", "ds_dtype_is_auto", "ds_was_meta")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
 _ENGINE_STATE = ("__deepcopy__", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_grads_remaining", "ds_id",
                  "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn")
@@ -25,27 +26,25 @@ def copy_parameter(param: Any, memo: dict) -> nn.Parameter:
         if shards.is_gathered_by_user(param):
             return type(param).__deepcopy__(param, memo)
         # It has the shape, and the memory of one element.
-        outline = torch.empty((), dtype=param.dtype, device=param.device).expand(param.ds_shape)
-        twin: Any = torch.Tensor._make_subclass(type(param), outline, param.requires_grad)
+        spec = torch.empty((), dtype=param.dtype, device=param.device).expand(param.ds_shape)
+        clone: Any = torch.Tensor._make_subclass(type(param), spec, param.requires_grad)
         is_local = shards.is_in_memory(param) and param.ds_zero_param_process_group is None
-        vars(twin).update({
+        vars(clone).update({
             key: value
             for key, value in vars(param).items() if key in _INHERITED
         },
-                          ds_is_lone=is_local and not working_set.serves(param))
-        param.ds_init._convert_to_deepspeed_param(twin)
+                           ds_is_lone=is_local and not working_set.manages(param))
+        param.ds_init._convert_to_deepspeed_param(clone)
         if is_local:
-            shards.overwrite(twin, shards.own_source(param.ds_tensor))
+            shards.overwrite(clone, shards.shard_reader(param.ds_tensor))
         else:
             with deepspeed.zero.GatheredParameters(param):
-                shards.overwrite(twin, shards.source_of(param))
-        return twin
+                shards.overwrite(clone, shards.reader_of(param))
+        return clone
 
 
 def copy_without_engine(module: nn.Module, memo: dict) -> nn.Module:
     """The engine's hooks would gather the original's parameters for the copy, and count its steps."""
-    from deepspeed.runtime.zero.sharded_module import watch_forward
-
     state = vars(module)
     plain = {key: value for key, value in state.items() if key not in _ENGINE_STATE}
     plain["_parameters"] = dict(module._parameters.items())
@@ -56,13 +55,13 @@ def copy_without_engine(module: nn.Module, memo: dict) -> nn.Module:
         plain["__deepcopy__"] = None
     object.__setattr__(module, "__dict__", plain)
     try:
-        twin = copy.deepcopy(module, memo)
+        clone = copy.deepcopy(module, memo)
     finally:
         object.__setattr__(module, "__dict__", state)
-    vars(twin).pop("__deepcopy__", None)
-    if any(map(shards.is_placeholder, twin.parameters())):
-        watch_forward(twin)
-    return twin
+    vars(clone).pop("__deepcopy__", None)
+    if any(map(shards.is_placeholder, clone.parameters())):
+        explain_forward_errors(clone)
+    return clone
 
 
 def leave_engine_out_of_copies(root: nn.Module) -> None:

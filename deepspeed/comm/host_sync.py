@@ -18,22 +18,22 @@ import torch
 
 from . import comm
 
-_meetings: collections.Counter = collections.Counter()
+_barrier_counts: collections.Counter = collections.Counter()
 _turns = itertools.count(1)
 _is_waiting = threading.Event()
 
 
-def store_of(group: Any = None) -> Any:
+def get_store(group: Any = None) -> Any:
     """None under MPI."""
     return torch.distributed.distributed_c10d._get_process_group_store(group or comm.get_world_group())
 
 
 @contextmanager
-def working() -> Iterator[None]:
+def heartbeat() -> Iterator[None]:
     """Shows the other ranks that this one is alive, except while it waits itself."""
-    store, key, is_over = store_of(), _pulse_key(comm.get_rank()), threading.Event()
+    store, key, is_over = get_store(), _heartbeat_key(comm.get_rank()), threading.Event()
 
-    def pulse() -> None:
+    def beat() -> None:
         # A lost store is the main thread's to report.
         with suppress(RuntimeError):
             while not is_over.wait(store.timeout.total_seconds() / 8):
@@ -41,52 +41,52 @@ def working() -> Iterator[None]:
                     store.add(key, 1)
 
     if store is not None:
-        threading.Thread(target=pulse, daemon=True).start()
+        threading.Thread(target=beat, daemon=True).start()
     try:
         yield
     finally:
         is_over.set()
 
 
-def for_all(what: str, group: Any = None) -> None:
+def barrier(what: str, group: Any = None) -> None:
     """A barrier."""
     group = group or comm.get_world_group()
-    store, ranks = store_of(group), torch.distributed.get_process_group_ranks(group)
+    store, ranks = get_store(group), torch.distributed.get_process_group_ranks(group)
     if store is None or len(ranks) == 1:
         return
-    _meetings[group.group_name] += 1
-    prefix = f"deepspeed/meeting/{_meetings[group.group_name]}"
+    _barrier_counts[group.group_name] += 1
+    prefix = f"deepspeed/meeting/{_barrier_counts[group.group_name]}"
     store.set(own := f"{prefix}/{comm.get_rank()}", "")
     if store.add(f"{prefix}/count", 1) == len(ranks):
         store.set(f"{prefix}/all", "")
-    until(what, lambda: store.check([f"{prefix}/all"]),
-          lambda: [rank for rank in ranks if not store.check([f"{prefix}/{rank}"])])
+    wait_while_alive(what, lambda: store.check([f"{prefix}/all"]),
+                     lambda: [rank for rank in ranks if not store.check([f"{prefix}/{rank}"])])
     store.delete_key(own)
 
 
-def for_rank_0(what: str) -> None:
+def wait_for_rank_0(what: str) -> None:
     """Every rank calls it, and rank 0 goes straight on. The store does not grow with the calls."""
-    store, key, turn = store_of(), "deepspeed/turn", next(_turns)
+    store, key, turn = get_store(), "deepspeed/turn", next(_turns)
     if store is None:
         return
     if comm.get_rank() == 0:
         store.set(key, str(turn))
     else:
-        until(what, lambda: store.check([key]) and int(store.get(key)) >= turn, lambda: [0])
+        wait_while_alive(what, lambda: store.check([key]) and int(store.get(key)) >= turn, lambda: [0])
 
 
-def until(what: str, is_over: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
+def wait_while_alive(what: str, is_over: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
     """`absent` gives the ranks that it still depends on."""
-    store = store_of()
-    pulses: dict[int, int] = {}
+    store = get_store()
+    beats: dict[int, int] = {}
     start = last_look = time.monotonic()
     _is_waiting.set()
     try:
         while not is_over():
             now = time.monotonic()
             if now - last_look >= store.timeout.total_seconds() / 2:
-                before, pulses, last_look = pulses, {rank: store.add(_pulse_key(rank), 0) for rank in absent()}, now
-                if (silent := [rank for rank in pulses if pulses[rank] == before.get(rank)]) and not is_over():
+                before, beats, last_look = beats, {rank: store.add(_heartbeat_key(rank), 0) for rank in absent()}, now
+                if (silent := [rank for rank in beats if beats[rank] == before.get(rank)]) and not is_over():
                     raise RuntimeError(f"{what} has waited {now - start:.0f} s for ranks {silent}, which have stopped "
                                        "or are in another call.")
             time.sleep(min(0.0002 + (now - start) / 50, 0.5))
@@ -94,5 +94,5 @@ def until(what: str, is_over: Callable[[], bool], absent: Callable[[], list[int]
         _is_waiting.clear()
 
 
-def _pulse_key(rank: int) -> str:
+def _heartbeat_key(rank: int) -> str:
     return f"deepspeed/pulse/{rank}"

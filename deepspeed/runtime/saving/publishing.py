@@ -67,6 +67,6 @@ def _read(path: Path) -> Any:
 
 
 def _write(content: dict, stage: Path, target: Path) -> None:
-    with files.naming(target, "write"):
+    with files.errors_with_path(target, "write"):
         (stage / "next.json").write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
     files.move(stage / "next.json", target)

@@ -7,7 +7,7 @@ from typing import Any
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.torch_autocast import has_comm_dtype
-from deepspeed.runtime.zero import shards
+from deepspeed.runtime.zero.sharding import shards
 
 # Above this, a collective's launch costs less than the copies that joining takes.
 _SMALL = 2**17

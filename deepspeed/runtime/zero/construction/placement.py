@@ -19,26 +19,26 @@ def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
     module._apply(lambda tensor: tensor if type(tensor) is nn.Parameter or tensor.is_meta else tensor.to(device))
 
 
-def cast_open_shards(module: nn.Module, dtype: torch.dtype, castable: Collection[torch.dtype],
-                     kept_ids: Collection[int]) -> None:
+def cast_auto_dtype_shards(module: nn.Module, dtype: torch.dtype, castable: Collection[torch.dtype],
+                           kept_ids: Collection[int]) -> None:
     """Cast a pretrained model whose dtype no zero.Init chose, as the engine casts a model that is not sharded."""
     params: list[Any] = list(module.parameters())
-    if not any(getattr(param, "ds_dtype_is_open", False) for param in params):
+    if not any(getattr(param, "ds_dtype_is_auto", False) for param in params):
         return
     for param in params:
         if id(param) not in kept_ids and param.dtype in castable:
             _cast(param, dtype)
 
 
-def match_open_shards(module: nn.Module) -> None:
+def match_pretrained_dtype(module: nn.Module) -> None:
     """With no mixed precision, what a bare zero.Init built beside a pretrained model takes that model's dtype."""
     params: list[Any] = [param for param in module.parameters() if is_zero_param(param)]
-    pretrained = [param for param in params if getattr(param, "ds_dtype_is_open", False)]
+    pretrained = [param for param in params if getattr(param, "ds_dtype_is_auto", False)]
     if not pretrained:
         return
     dtype = max(pretrained, key=lambda param: param.ds_numel * param.is_floating_point()).dtype
     for param in params:
-        if not hasattr(param, "ds_dtype_is_open") and param.dtype in (torch.float16, torch.bfloat16):
+        if not hasattr(param, "ds_dtype_is_auto") and param.dtype in (torch.float16, torch.bfloat16):
             _cast(param, dtype)
 
 

@@ -54,7 +54,7 @@ def is_leaf_by_default(module: nn.Module) -> bool:
     return z3_leaf_module(module) and "_z3_leaf_by_default" in vars(module)
 
 
-def hook_for_outside_calls(leaf: Any, register: Callable[[nn.Module], None]) -> None:
+def hook_leaf_children(leaf: Any, register: Callable[[nn.Module], None]) -> None:
     """The parts of such a leaf get ZeRO's hooks from `register`, for the calls in which the leaf is not gathered."""
     if not is_leaf_by_default(leaf):
         return

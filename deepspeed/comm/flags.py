@@ -11,7 +11,7 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 
 
-def on_any_rank(flags: list[bool], group: Any) -> list[bool]:
+def all_reduce_any(flags: list[bool], group: Any) -> list[bool]:
     """A collective, which waits for the device."""
     votes = torch.tensor(flags, dtype=torch.int32, device=get_accelerator().current_device_name())
     dist.all_reduce(votes, op=dist.ReduceOp.MAX, group=group)

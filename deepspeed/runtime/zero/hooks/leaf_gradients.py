@@ -18,10 +18,9 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from deepspeed.comm.votes import on_any_rank
-
-from .routed_experts import is_leaf_by_default
-from .utils import apply_to_tensors_only
+from deepspeed.comm.flags import all_reduce_any
+from deepspeed.runtime.zero.hooks.routed_experts import is_leaf_by_default
+from deepspeed.runtime.zero.utils import apply_to_tensors_only
 
 _handles: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
 
@@ -61,7 +60,7 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
                 "dataclasses, or make it no leaf: see leaf_module and deepspeed.utils.unset_z3_leaf_modules.")
         needs = [tensor.requires_grad for tensor in tensors]
         if may_meet_only_frozen:
-            needs = on_any_rank(needs, params[0].ds_process_group)
+            needs = all_reduce_any(needs, params[0].ds_process_group)
         chosen = {id(tensor) for tensor, need in zip(tensors, needs, strict=True) if need}
 
         def join(tensor: torch.Tensor) -> torch.Tensor:
