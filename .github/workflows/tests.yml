@@ -30,6 +30,21 @@ jobs:
         env:
           # torch's default wheels bring several gigabytes of CUDA.
           PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+      - name: Put the size of the change in the summary
+        if: ${{ !cancelled() && hashFiles('build/review/fork.stat') != '' }}
+        run: |
+          {
+            echo '### The change to the release'
+            echo 'The artifact "review" has the diff and the series of patches.'
+            echo '```'
+            cat build/review/fork.stat
+            echo '```'
+          } >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: review
+          path: build/review
 
   gpu:
     # GPU_RUNNER is a repository variable: the label of a runner with four GPUs. Without it the job would wait for a
