@@ -61,6 +61,7 @@ def test_each_test_fails_on_the_release_for_its_own_reason(tmp_path, monkeypatch
     for name in ("conftest", "unit/__init__", "unit/common", "unit/plugin", "unit/pristine", "unit/ranks"):
         shutil.copy(ROOT / f"tests/{name}.py", fork.root / f"tests/{name}.py")
     shutil.copy(ROOT / "pyproject.toml", fork.root)
+    monkeypatch.setenv("DS_TEST_LAZY_OPS", "1")
     output = subprocess.run([sys.executable, "-m", "pytest", "--pristine"],
                             cwd=fork.root,
                             env=dict(os.environ, PYTHONPATH=str(fork.tree), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1"),
