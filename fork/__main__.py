@@ -8,9 +8,10 @@ import shlex
 import sys
 from pathlib import Path
 
-from . import ForkError, series, topics, trial
+from . import ForkError, series, topics
 from .rebase import Rebase
 from .tree import Fork
+from .trial import run_tests
 
 
 def main(arguments: list[str], fork: Fork) -> None:
@@ -61,12 +62,15 @@ def _parser(fork: Fork) -> argparse.ArgumentParser:
 def _pull_request(fork: Fork, options: argparse.Namespace) -> None:
     if options.test in [topic.name for topic in topics.TOPICS]:
         raise ForkError(f"--test took {options.test} for pytest's arguments. Name the topics before it.")
-    commits = series.plan(fork, topics.TOPICS, topics.LEFT_OUT, options.topics)
+    change = series.Change(fork)
+    commits = change.commits(options.topics)
     folder = options.output.resolve()
-    print(series.write_series(fork, commits, folder, topics.NOTES))
+    print(series.write_series(fork, commits, folder))
+    if change.unfit_tests:
+        print("These stay in the fork, since they need its harness or its files:", *change.unfit_tests, sep="\n  ")
     print(f"The description is {folder / series.DESCRIPTION}. In a clone of upstream at v{fork.release.version}:\n"
           f"    git am --signoff {shlex.quote(str(folder))}/*.patch")
-    if options.test is not None and (failed := trial.run_tests(fork, commits, shlex.split(options.test))):
+    if options.test is not None and (failed := run_tests(fork, commits, shlex.split(options.test))):
         raise ForkError(f"These commits do not pass their own tests: {', '.join(failed)}.")
 
 

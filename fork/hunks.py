@@ -11,6 +11,7 @@ import ast
 import io
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from . import ForkError
 from .git import git
 
 SUFFIX = ".hunks"
-DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 _HEADER = re.compile(rb"@@ -(\d+)(?:,(\d+))? ")
 _NO_NEWLINE = b"\\"
 
@@ -52,8 +53,12 @@ def render(original: Path, edited: Path) -> bytes:
 
 def apply(original: bytes, hunks: bytes, name: str) -> bytes:
     """`original` with `hunks` applied. `name` is for error messages."""
+    return replace(original, parse(hunks, len(io.BytesIO(original).readlines()), name))
+
+
+def replace(original: bytes, hunks: list[Hunk]) -> bytes:
     lines = io.BytesIO(original).readlines()
-    for hunk in reversed(parse(hunks, len(lines), name)):
+    for hunk in reversed(hunks):
         lines[hunk.start:hunk.end] = hunk.lines
     return b"".join(lines)
 
@@ -79,10 +84,18 @@ def parse(hunks: bytes, length: int, name: str) -> list[Hunk]:
     return out
 
 
+def statements(node: ast.AST) -> Iterator[ast.AST]:
+    """Like ast.walk without the expressions, which are most of its time."""
+    for block in ("body", "handlers", "orelse", "finalbody", "cases"):
+        for child in getattr(node, block, ()):
+            yield child
+            yield from statements(child)
+
+
 def scopes(source: bytes) -> list[tuple[int, int, str]]:
     """First line, last line and name of each class and function, outer ones first."""
-    nodes = ast.walk(ast.parse(source))
-    return sorted((node.lineno, node.end_lineno or 0, node.name) for node in nodes if isinstance(node, DEFINITIONS))
+    nodes = statements(ast.parse(source))
+    return sorted((node.lineno, node.end_lineno or 0, node.name) for node in nodes if isinstance(node, _DEFINITIONS))
 
 
 def scope_at(found: list[tuple[int, int, str]], line: int) -> str:

@@ -6,46 +6,42 @@
 import json
 import posixpath
 import re
+import textwrap
 from collections.abc import Collection
-from fnmatch import fnmatch
 from pathlib import Path
 
-from .tree import GENERATED, Files
+from .tree import Files
 
 # One name of our own keeps every path clear of upstream's.
 NAME = "longseq"
 TESTS = f"tests/unit/{NAME}"
 # All that our tests may take from upstream's harness.
-UPSTREAM_HARNESS = {"tests/unit/common.py": b"class DistributedTest: ...\n"}
-
-
-def tests_and_pages(root: Path) -> Files:
-    paths = {
-        path.relative_to(root).as_posix(): path
-        for folder in ("tests/unit", "docs")
-        for path in (root / folder).rglob("*") if path.is_file()
-    }
-    return {name: path.read_bytes() for name, path in paths.items() if not any(fnmatch(name, no) for no in GENERATED)}
+UPSTREAM_HARNESS: Files = {"tests/unit/common.py": b"class DistributedTest: ...\n"}
 
 
 def place_of(path: str) -> str:
-    if path.startswith("tests/unit/"):
-        return TESTS + path.removeprefix("tests/unit")
     if path.startswith("docs/"):
         folder = "_tutorials" if path.endswith(".md") else "assets/images"
         return f"docs/{folder}/{NAME}-{path.removeprefix('docs/').replace('/', '-')}"
-    return path
+    return re.sub("^tests/unit", TESTS, path)
 
 
 def converted(path: str, content: bytes, shipped: Collection[str]) -> bytes:
-    """`content` as it must be at place_of(path)."""
+    """`content` as it must be at place_of(path). A link to a file that is not `shipped` becomes plain text."""
     if path.startswith("tests/") and path.endswith(".py"):
-        # The marker is our harness's.
-        content = re.sub(rb"(?m)^(@pytest.mark.multigpu\n|pytestmark = pytest.mark.multigpu\n\n)", b"", content)
-        return re.sub(rb"(?<![\w.])unit(?=\.(?!common\b|ranks\b)[a-z_]| import )", f"unit.{NAME}".encode(), content)
-    if path.startswith("docs/") and path.endswith(".md"):
-        return _page(path, content.decode(), shipped).encode()
-    return content
+        # The markers are our harness's.
+        text = re.sub(r"(?m)^ *(@|pytestmark = )pytest.mark.(multigpu|fast|slow)\n\n?", "", content.decode())
+        text = re.sub(r"(?<![\w.])unit(?=\.(?!common\b)[a-z_]| import )", f"unit.{NAME}", text)
+        return re.sub(r"(?m)^(from unit\S* import )(?:\(([\w\s,]*)\)|([\w ,]*))$", _wrapped, text).encode()
+    return _page(path, content.decode(), shipped).encode() if path.endswith(".md") else content
+
+
+def _wrapped(statement: re.Match[str]) -> str:
+    """An import that has grown by the folder's name, within upstream's 119 columns."""
+    start, names = statement[1], " ".join((statement[2] or statement[3]).split())
+    if len(start + names) <= 119:
+        return start + names
+    return textwrap.fill(f"{start}({names})", 119, subsequent_indent=" " * (len(start) + 1))
 
 
 def _page(path: str, text: str, shipped: Collection[str]) -> str:

@@ -6,10 +6,11 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
-from fnmatch import fnmatch
+from fnmatch import translate
 from pathlib import Path
 
 from . import ForkError, hunks
@@ -25,6 +26,7 @@ LINKS = {
     "deepspeed/ops/op_builder": "op_builder"
 }
 GENERATED = ("*/__pycache__/*", "*.so", "*/.*", "*~", "deepspeed/git_version_info_installed.py")
+_SKIPPED = re.compile("|".join(map(translate, [*GENERATED, *(f"{link}/*" for link in LINKS)])))
 
 Files = dict[str, bytes]
 
@@ -156,14 +158,10 @@ class Fork:
         self._agreed_path.write_text(json.dumps(digests(files)))
 
 
-def read(folder: Path, setup: str = SETUP) -> Files:
-    skipped = GENERATED + tuple(f"{link}/*" for link in LINKS)
-    paths = {path.relative_to(folder).as_posix(): path for root in ROOTS for path in (folder / root).rglob("*")}
+def read(folder: Path, setup: str = SETUP, roots: tuple[str, ...] = ROOTS) -> Files:
+    paths = {path.relative_to(folder).as_posix(): path for root in roots for path in (folder / root).rglob("*")}
     paths[setup] = folder / setup
-    return {
-        name: path.read_bytes()
-        for name, path in paths.items() if path.is_file() and not any(fnmatch(name, skip) for skip in skipped)
-    }
+    return {name: path.read_bytes() for name, path in paths.items() if not _SKIPPED.match(name) and path.is_file()}
 
 
 def differing(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:

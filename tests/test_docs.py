@@ -18,8 +18,6 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.sequence_parallel.config import read_block
-from fork import rules
-from fork.topics import TOPICS
 from unit.common import DistributedTest
 from unit.oracle import (assert_sharded, device, engine_config, random_batch, saved, tiny_model, whole_weights)
 from unit.runtime.sequence_parallel import scripts
@@ -116,12 +114,6 @@ def zero_init(run):
     assert not weights["head.bias"].any() and weights["head.weight"].abs().max() > 8**-0.5
 
 
-def upstream(run):
-    made = []
-    run(In=rules.In, Topic=lambda *arguments, **fields: made.append(rules.Topic(*arguments, **fields)))
-    assert [topic.files for topic in made] == [topic.files for topic in TOPICS if topic.name == made[0].name]
-
-
 CHECKS = {
     "README.md": trains_and_saves,
     "saving.md": trains_and_saves,
@@ -131,7 +123,6 @@ CHECKS = {
     "data.md": data,
     "trainer.md": trainer,
     "zero-init.md": zero_init,
-    "upstream.md": upstream,
     "loading.md": lambda run: assert_sharded(run()["model"]),
     "CONTRIBUTING.md": lambda run: run()["TestStage3"]().test_one_step(),
 }

@@ -7,13 +7,12 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 
 import pytest
 
-from fork import ForkError, layout, parts, series, topics
+from fork import layout, series, topics
 from fork.__main__ import main
-from fork.rules import In, Topic
+from fork.topics import Topic
 from fork.tree import LINKS, Fork, read
 from made_up import ROOT, forked, git, put
 
@@ -36,7 +35,7 @@ def applied(fork, patches, clone, theirs=()):
     fork.copy_release(clone)
     put(clone, dict.fromkeys(theirs, "upstream's\n"))
     git(clone, "init", "--quiet")
-    git(clone, "add", "--all")
+    git(clone, "-c", "core.compression=0", "add", "--all")
     git(clone, "commit", "--quiet", "--message=release")
     git(clone, "am", "--quiet", "--signoff", "--whitespace=error", *sorted(patches.glob("*.patch")))
     return clone
@@ -61,16 +60,15 @@ def test_the_series_turns_the_release_into_the_assembled_fork(tmp_path):
         assert re.match(rf"(?s)\s*{AUTHOR}\n.*Symptom: .*Cause: .*Fix: .*Depends on: .*Signed-off-by: {AUTHOR}", entry)
     changed = git(clone, "diff", "--name-only", f"HEAD~{len(log)}").splitlines()
     beside = {name for name in changed if name not in read(clone)}
-    assert {"tests/unit/longseq/oracle.py", "docs/_tutorials/longseq-loading.md"} <= beside
+    assert "tests/unit/longseq/oracle.py" in beside and any(name.startswith("docs/_tutorials/") for name in beside)
     assert all("longseq" in name for name in beside)
-    assert not [name for name in beside if name.endswith(("/common.py", "/ranks.py", "/plugin.py", "-install.md"))]
+    assert not [name for name in beside if name.endswith(("/common.py", "/ranks.py", "/plugin.py", "-upstream.md"))]
     assert not [name for name in beside if name.endswith(".py") and "multigpu" in (clone / name).read_text()]
     assert not subprocess.run([sys.executable, "-m", "ruff", "check", "--isolated", "--select=F", layout.TESTS],
                               cwd=clone).returncode
 
 
 ENGINE = """import os
-import sys
 
 
 def load():
@@ -78,11 +76,11 @@ def load():
 
 
 def save():
-    return sys.path
+    return None
 """
 EDITED = """import os
-
-from deepspeed.ours import loaded, saved
+from deepspeed.loading.reader import loaded
+from deepspeed.writer import saved
 
 
 def load():
@@ -92,71 +90,56 @@ def load():
 def save():
     return saved()
 """
-OURS = """import json
-
-
-def loaded(value):
-    return value
-
-
-def saved():
-    return json
-"""
-TEST = """from deepspeed import engine
-from unit.common import DistributedTest
-from unit.helpers import SEPARATOR
-
-
-def test_load():
-    assert engine.load() == SEPARATOR
-
-
-def test_save():
-    assert engine.save().__name__ == "json"
-
-
-class TestRanks(DistributedTest):
-
-    def test_save(self):
-        test_save()
-"""
-TEXT = dict(symptom="It fails.", cause="A slip.", fix="Mend it.")
-LOADING = Topic("loading", "Mend loading", files="ours.py tests/*", hunks=[In("engine.py", "load")], **TEXT)
-SAVING = Topic("saving",
-               "Mend saving",
-               needs=["loading"],
-               hunks=[In("engine.py", using=r"saved\(")],
-               parts=[In("ours.py", "saved"), In("test_engine.py", using=r"engine\.save")],
-               **TEXT)
-SCRIPT = Topic("script", "Add a script", files="bin/tool", **TEXT)
-LEFT_OUT = Topic("left out", files="unit/{common,plugin,preload,pristine,ranks}.py")
+EDITS = {
+    "deepspeed/engine.py": EDITED,
+    "deepspeed/loading/__init__.py": "",
+    "deepspeed/loading/reader.py": "loaded = str\n",
+    "deepspeed/writer.py": "from .loading import reader\n\nsaved = reader.loaded\n",
+    "bin/tool": "#!/bin/sh\n"
+}
+TESTS = {
+    "__init__.py": "",
+    "common.py": "class DistributedTest: ...\n",
+    "plugin.py": "",
+    "helpers.py": 'SEPARATOR = "/"\n',
+    "test_load.py": "from deepspeed import engine\nfrom unit.helpers import SEPARATOR\n\n\n"
+    "def test_load():\n    assert engine.load() == SEPARATOR\n",
+    "test_save.py": "from deepspeed import engine\n\n\ndef test_save():\n    assert engine.save() == ''\n",
+}
+TEXT = ("It fails.", "A slip.", "Mend it.")
+LOADING = Topic("loading",
+                "Mend loading",
+                *TEXT,
+                files="deepspeed/loading/ tests/unit/test_load",
+                hunks={"deepspeed/engine.py": "@@ load|import loaded"})
+SAVING = Topic("saving", "Mend saving", *TEXT, needs=["loading"], files="deepspeed/ tests/")
+SCRIPT = Topic("script", "Add a script", *TEXT, files="bin/tool")
 
 
 @pytest.fixture
 def fork(tmp_path, monkeypatch):
-    fork = forked(tmp_path, monkeypatch, {
-        "deepspeed/__init__.py": "",
-        "deepspeed/engine.py": ENGINE
-    }, {
-        "deepspeed/engine.py": EDITED,
-        "deepspeed/ours.py": OURS,
-        "bin/tool": "#!/bin/sh\n"
-    })
-    put(fork.root / "tests/unit", {"__init__.py": "", "test_engine.py": TEST, "helpers.py": 'SEPARATOR = "/"\n'})
+    fork = forked(tmp_path, monkeypatch, {"deepspeed/__init__.py": "", "deepspeed/engine.py": ENGINE}, EDITS)
+    put(fork.root / "tests/unit", TESTS)
     monkeypatch.setattr(topics, "TOPICS", [LOADING, SAVING, SCRIPT])
-    monkeypatch.setattr(topics, "LEFT_OUT", LEFT_OUT)
     return fork
 
 
-def test_a_commit_has_only_its_own_code_tests_and_imports(fork):
-    first, second, _ = (commit.files for commit in series.plan(fork, topics.TOPICS, LEFT_OUT))
-    assert first["deepspeed/engine.py"].decode() == ENGINE.replace("os.sep", "loaded(os.sep)").replace(
-        "import sys\n", "import sys\n\nfrom deepspeed.ours import loaded\n")
-    assert first["deepspeed/ours.py"] == b"def loaded(value):\n    return value\n"
-    assert first["tests/unit/longseq/test_engine.py"] == (
-        b"from deepspeed import engine\nfrom unit.longseq.helpers import SEPARATOR\n\n\n"
-        b"def test_load():\n    assert engine.load() == SEPARATOR\n")
-    assert second["tests/unit/longseq/test_engine.py"].decode() == TEST.replace("unit.helpers", "unit.longseq.helpers")
+def test_a_commit_has_its_own_files_and_hunks_and_the_helpers_that_they_import(fork):
+    first, second, _ = (commit.changed for commit in series.Change(fork).commits())
+    assert first["deepspeed/engine.py"].decode() == EDITED.replace("from deepspeed.writer import saved\n",
+                                                                   "").replace("saved()", "None")
+    assert sorted(first) == [
+        "deepspeed/engine.py", "deepspeed/loading/__init__.py", "deepspeed/loading/reader.py",
+        *(f"tests/unit/longseq/{name}.py" for name in ("__init__", "helpers", "test_load"))
+    ]
+    assert sorted(second) == ["deepspeed/engine.py", "deepspeed/writer.py", "tests/unit/longseq/test_save.py"]
+
+
+def test_a_file_of_two_topics_comes_with_the_first_that_is_sent(fork, monkeypatch):
+    monkeypatch.setattr(topics, "TOPICS", [LOADING._replace(files=f"{LOADING.files} bin/tool"), SAVING, SCRIPT])
+    change = series.Change(fork)
+    assert [topic.name for topic, changed in change.commits() if "bin/tool" in changed] == ["loading"]
+    assert [list(changed) for _, changed in change.commits(["script"])] == [["bin/tool"]]
 
 
 def test_chosen_topics_replace_an_earlier_series(fork, tmp_path):
@@ -166,30 +149,40 @@ def test_chosen_topics_replace_an_earlier_series(fork, tmp_path):
     clone = applied(fork, fork.root / "build/pr", tmp_path / "some")
     assert git(clone, "log", "--format=%s").splitlines() == ["Mend saving", "Mend loading", "release"]
     assert 'Depends on: "Mend loading".' in git(clone, "log", "-1")
-    assert "| 2 | saving | 1 | +2 -3 | +7 | +11 |  |" in (fork.root / "build/pr/pull-request.md").read_text()
+    assert ("| 1 | loading |  | +3 -1 | +6 | +1 |  |\n| 2 | saving | loading | +5 -1 | +5 |  |  |\n"
+            in (fork.root / "build/pr/pull-request.md").read_text())
 
 
 def test_each_commit_is_tested_as_it_stands(fork, monkeypatch):
-    harness = {f"{name}.py": "" for name in ("plugin", "preload", "pristine", "ranks")}
-    put(fork.root / "tests/unit", {**harness, "common.py": "class DistributedTest: ...\n"})
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
-    main(["pr", "--test"], fork)
-    monkeypatch.setattr(topics, "TOPICS", [LOADING, replace(SAVING, parts=SAVING.parts[:1]), SCRIPT])
+    put(fork.root, {"tests/unit/test_load_early.py": TESTS["test_save.py"]})
     with pytest.raises(SystemExit, match="do not pass their own tests: loading.$"):
         main(["pr", "--test=-q"], fork)
 
 
+def test_tests_that_need_our_harness_are_named_and_not_sent(fork, capsys):
+    unfit = {
+        "test_gpus.py": "from unit.common import gpu_count\n",
+        "test_more_gpus.py": "from unit.test_gpus import gpu_count\n",
+        "test_pages.py": "from pathlib import Path\n\nROOT = Path(__file__).parents[2]\n"
+    }
+    put(fork.root / "tests/unit", unfit)
+    main(["pr"], fork)
+    printed, sent = capsys.readouterr().out, "".join(path.read_text() for path in fork.root.glob("build/pr/*.patch"))
+    assert "test_save.py" in sent and all(f"tests/unit/{name}" in printed and name not in sent for name in unfit)
+
+
 @pytest.mark.parametrize("table, files, message", [
-    ([LOADING, SAVING], {}, "No topic has:\n  the file bin/tool\n"),
-    ([LOADING, SCRIPT], {}, r"No topic has:\n  the hunk of deepspeed/engine.py in save: return saved\(\)\n"),
-    ([LOADING, replace(SAVING, needs=[], parts=()), SCRIPT], {}, "(?s)'saving', with only.*ours.saved"),
-    ([LOADING, replace(SAVING, parts=[In("ours.py", "loaded")]), SCRIPT], {}, "(?s)up to.*'loading'.*ours.loaded"),
-    ([SAVING, LOADING, SCRIPT], {}, "needs 'loading', which is not before it"),
-    ([LOADING, LOADING], {}, "two topics named"),
-    ([replace(LOADING, cause="")], {}, "needs a subject, a symptom, a cause and a fix"),
-    (None, {"tests/unit/test_x.py": "from unit.ranks import Ranks\n\nRanks()\n"}, "test_x.py: unit.ranks.Ranks"),
-    (None, {"tests/unit/test_x.py": "from unit.common import gpus\n\ngpus()\n"}, "test_x.py: unit.common.gpus"),
-    (None, {"build/tree/deepspeed/ours.py": "EDIT = 1\n"}, "would lack the edits.*export"),
+    ([LOADING, SAVING], {}, "No topic has the file bin/tool"),
+    ([LOADING, SAVING._replace(files="deepspeed/writer tests/"), SCRIPT], {}, "hunk at line 1 of deepspeed/engine.py"),
+    ([LOADING, SAVING._replace(needs=[]), SCRIPT], {}, "(?s)'saving' uses.*writer.py: deepspeed.loading.reader"),
+    ([LOADING._replace(hunks={"deepspeed/engine.py": "@@ load"}), SAVING, SCRIPT], {}, "engine.py: loaded"),
+    (None, {"deepspeed/loading/late.py": "def f():\n    import deepspeed.writer\n"}, "late.py: deepspeed.writer"),
+    (None, {"deepspeed/loading/late.py": "from .. import engine\nengine.saved\n"}, "late.py: deepspeed.engine.saved"),
+    (None, {"deepspeed/unused/__init__.py": ""}, "would not give the assembled fork.*deepspeed/unused"),
+    ([SAVING, LOADING, SCRIPT], {}, "'saving' must come once, and after"),
+    ([LOADING, LOADING, SAVING, SCRIPT], {}, "'loading' must come once"),
+    (None, {"build/tree/deepspeed/writer.py": "EDIT = 1\n"}, "would lack the edits.*export"),
     (None, {"build/pr/0001-mine.patch": ""}, "patches that this command did not write"),
     (None, {"build/pr": ""}, "is a file"),
 ])  # yapf: disable
@@ -199,23 +192,6 @@ def test_faults_are_named_and_nothing_is_written(fork, monkeypatch, table, files
     with pytest.raises(SystemExit, match=message):
         main(["pr"], fork)
     assert not (fork.root / "build/pr/pull-request.md").exists()
-
-
-def test_a_test_file_cannot_be_sent_without_its_tests(fork):
-    with pytest.raises(ForkError, match="take every test of:\n  tests/unit/test_engine.py"):
-        series.plan(fork, topics.TOPICS, replace(LEFT_OUT, parts=[In("tests/*", using="def test")]))
-
-
-def test_a_link_comes_with_its_page(fork):
-    put(fork.root / "docs", {"load.md": "# Load\n\n[Save](save.md)\n", "save.md": "# Save\n"})
-    table = [replace(LOADING, files=f"{LOADING.files} load.md"), replace(SAVING, files="save.md"), SCRIPT]
-    pages = [commit.files["docs/_tutorials/longseq-load.md"] for commit in series.plan(fork, table, LEFT_OUT)]
-    assert [page.splitlines()[-1] for page in pages[:2]] == [b"Save", b"[Save](/tutorials/longseq-save/)"]
-
-
-def test_the_package_cannot_be_left_out(fork):
-    with pytest.raises(ForkError, match="would not give the assembled fork.*\n  bin/tool"):
-        series.plan(fork, [LOADING, SAVING], replace(LEFT_OUT, files="bin/tool"))
 
 
 def test_an_unknown_topic_and_an_unknown_author(fork, monkeypatch):
@@ -229,23 +205,13 @@ def test_an_unknown_topic_and_an_unknown_author(fork, monkeypatch):
         main(["pr"], fork)
 
 
-@pytest.mark.parametrize("before, after", [
-    ("a()\n# Why.\nlater()\nb()", "a()\nb()"),
-    ("with later():\n    with later():\n        a()\n    b()", "a()\nb()"),
-    ("with a() as b, later():\n    c()", "with a() as b:\n    c()"),
-    ("if later or a:\n    b()", "if a:\n    b()"),
-    ("if later:\n    a()\nelse:\n    # Why.\n    b()", "# Why.\nb()"),
-    ("if later:\n    a()\nelif b:\n    c()", "if b:\n    c()"),
-    ("if a:\n    b()\nelif later:\n    c()\nelse:\n    d()", "if a:\n    b()\nelse:\n    d()"),
-    ("a()\nfor b in c:\n    later(b)", "a()"),
-    ("try:\n    a()\nfinally:\n    later()", "a()"),
-    ("a = {\n    1: b,\n    2: later,\n}", "a = {\n    1: b,\n}"),
-    ("class A:\n\n    @b\n    def later(self):\n        pass\n\n    def c(self):\n        pass",
-     "class A:\n\n    def c(self):\n        pass"),
-])
-def test_code_without_the_statements_that_wait(before, after):
-    lines = [parts.Line("+", f"{line}\n".encode()) for line in before.split("\n")]
-    assert parts.joined(parts.without("a.py", lines, [In("a.py", using="later")])).decode() == f"{after}\n"
+def test_an_import_that_grows_is_wrapped():
+    names = ", ".join(["a_name"] * 12)
+    source = f"from unit.common import DistributedTest\nfrom unit.oracle import {names}\n"
+    assert layout.converted("tests/unit/test_a.py", source.encode(), []).decode().splitlines() == [
+        "from unit.common import DistributedTest", f"from unit.longseq.oracle import ({'a_name, ' * 9}a_name,",
+        f"{'':33}a_name, a_name)"
+    ]
 
 
 def test_a_page_is_made_for_jekyll():
