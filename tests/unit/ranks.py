@@ -186,6 +186,9 @@ def _start_server():
 
 def _serve(pipe, rank, backend, environment, log, group):
     os.setsid()
+    if hasattr(os, "SCHED_BATCH"):
+        # gloo's thread would otherwise take the core from the thread whose lock it needs, and spin.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     threading.Thread(target=_end_with_pytest, daemon=True).start()
     with open(log, "ab") as file:
         os.dup2(file.fileno(), 1)
@@ -197,6 +200,8 @@ def _serve(pipe, rank, backend, environment, log, group):
     os.environ.update(environment)
     pristine.install()
     torch.set_num_threads(1)
+    # ZeRO-3 formats every parameter for a line that it does not print, and tiny ones in full.
+    torch.set_printoptions(threshold=16, edgeitems=1)
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if backend == SIMULATED:
         importlib.import_module("simulated").install()
