@@ -8,6 +8,7 @@ This module must not import deepspeed at the top: a rank picks its accelerator f
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -207,6 +208,9 @@ def _serve(pipe, rank, backend, environment, log, group):
         importlib.import_module("simulated").install()
     while True:
         work = pipe.recv_bytes()
+        # An engine that was not destroyed stays alive, and each later one's collections would walk through it.
+        gc.collect()
+        gc.freeze()
         try:
             if group:
                 _join_group(**group)
