@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Runs ds_verify on every causal language model in the installed transformers, and writes the table of results.
 
-    python benchmarks/architectures.py --write docs/architectures.md      # or name some model types
+    python benchmarks/architectures.py --write docs/model-types.md      # or name some model types
 """
 
 import argparse
@@ -54,9 +54,9 @@ MISSING: dict[str, dict] = {
     "xmod":
     dict(default_language="en_XX"),
 }
-PAGE = """# Architectures
+PAGE = """# Model types
 
-`python benchmarks/architectures.py --write docs/architectures.md` writes this page. It runs [ds_verify](verify.md)
+`python benchmarks/architectures.py --write docs/model-types.md` writes this page. It runs [ds_verify](verify.md)
 on the default config of each of the {total} causal language models in transformers {version}: ZeRO-3 and an SP size
 of 2 on {backend}, with the tiled loss, and with tiled MLPs and the router loss where the model has them.
 The script fills in the values that some default configs lack.

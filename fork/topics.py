@@ -42,7 +42,7 @@ TOPICS = [
 TEST_HELPERS = ("tests/", "deepspeed/verify/oracle.py")
 # What belongs to the fork alone. Nothing outside the package, tests/unit/ and docs/ is ever sent.
 LEFT_OUT = (*(f"tests/unit/{name}.py" for name in ("common", "plugin", "preload", "pristine", "ranks")),
-            *(f"docs/{name}.md" for name in ("demo", "gpu", "install", "upstream")))
+            "docs/quickstart.md", "docs/upstream.md")
 
 # For the text of the pull request.
 NOTES = """Each commit can be taken with only those that it needs. Sizes are in lines, and the tests are in

@@ -1,13 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The code in the README and the manual runs, and their links lead somewhere."""
+"""The code in the README and the manual runs, the reference agrees with the package, and all links lead somewhere."""
 
+import inspect
 import json
+import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from accelerate import ParallelismConfig
@@ -17,22 +22,45 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.config import DeepSpeedConfig
+from deepspeed.runtime.sequence_parallel import ulysses_sp
 from deepspeed.runtime.sequence_parallel.config import read_block
-from unit.common import DistributedTest
+from deepspeed.verify import cli
+from unit.common import DistributedTest, choose_backend, real_gpu_count
 from unit.oracle import (assert_sharded, device, engine_config, random_batch, saved, tiny_model, whole_weights)
+from unit.ranks import free_port
 from unit.runtime.sequence_parallel import scripts
 from unit.util import let_accelerate_see_the_ranks, logged_warnings
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]}
+HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
+# Two reports that commands write, and a page of upstream's site.
+NOT_PAGES = {"gpu-check.md", "pull-request.md", "index.md"}
+QUICK_START = "quickstart.md#train-a-model"
 
 
-def blocks(page, language="python"):
-    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+def anchor_of(heading):
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
-def runner(page, folder):
-    """Runs the page's next block, given what its text takes for granted, and returns all variables."""
+# A page's title and each of its "##" headings start a section.
+SECTIONS = {
+    f"{name}#{anchor_of(HEADING.match(text)[1])}": text
+    for name, path in PAGES.items()
+    for text in re.split(r"\n(?=## )", path.read_text(encoding="utf-8"))
+}
+
+
+def without_code(path):
+    return re.sub(r"^```.*?^```", "", path.read_text(encoding="utf-8"), flags=re.DOTALL | re.MULTILINE)
+
+
+def blocks(text, language="python"):
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def runner(section, folder):
+    """Runs the section's next block, given what its text takes for granted, and returns all variables."""
     let_accelerate_see_the_ranks()
     samples = [random_batch(10 * dist.get_rank() + number, rows=2) for number in range(2)]
     names = dict(deepspeed=deepspeed,
@@ -44,11 +72,11 @@ def runner(page, folder):
                  config=engine_config(),
                  loader=samples,
                  batches=samples)
-    remaining = blocks(page)
+    remaining = blocks(SECTIONS[section])
 
     def run(**given):
         names.update(given)
-        exec(compile(remaining.pop(0), page, "exec"), names)
+        exec(compile(remaining.pop(0), section, "exec"), names)
         return names
 
     return run, remaining
@@ -68,17 +96,20 @@ def trains_and_saves(run):
         tiny_model().lm_head.weight.to(names["model"].dtype).float())
 
 
-def sequence_parallel(run):
-    names = run()
-    engine, batch = names["engine"], names["batch"]
-    assert_trained(whole_weights(engine.module))
+def training_loop(run):
+    assert_trained(whole_weights(run()["model"]))
+
+
+def own_loss(run):
+    engine = scripts.block_engine(tiny_model(), lr=0.1)
+    batch = list(engine.shard_loader([random_batch(dist.get_rank())]))[0]
     with torch.no_grad():
         want = engine(**batch).loss
-    names = run(my_mean_loss=lambda logits, labels: nn.functional.cross_entropy(logits.transpose(1, 2), labels))
+    names = run(engine=engine,
+                batch=batch,
+                my_mean_loss=lambda logits, labels: nn.functional.cross_entropy(logits.transpose(1, 2), labels))
     torch.testing.assert_close(names["loss"], want)
 
-
-def log_probs(run):
     engine = scripts.block_engine(tiny_model(), lr=0.1)
     names = run(engine=engine, reference=tiny_model().to(device()))
     assert_trained(before := whole_weights(engine.module))
@@ -108,36 +139,73 @@ def trainer(run):
     assert_sharded(names["model"])
 
 
+def from_pretrained(run):
+    assert_sharded(run()["model"])
+
+
 def zero_init(run):
     weights = whole_weights(net := run()["net"])
     assert_sharded(net)
     assert not weights["head.bias"].any() and weights["head.weight"].abs().max() > 8**-0.5
 
 
+# For each section that has Python, a function that runs its blocks and checks what they did.
 CHECKS = {
-    "README.md": trains_and_saves,
-    "saving.md": trains_and_saves,
-    "sequence-parallel.md": sequence_parallel,
-    "log-probs.md": log_probs,
-    "own-loops.md": own_loops,
-    "data.md": data,
-    "trainer.md": trainer,
-    "zero-init.md": zero_init,
-    "loading.md": lambda run: assert_sharded(run()["model"]),
-    "CONTRIBUTING.md": lambda run: run()["TestStage3"]().test_one_step(),
+    "README.md#deepspeed-patched-for-long-sequences": trains_and_saves,
+    "CONTRIBUTING.md#multi-rank-tests": lambda run: run()["TestStage3"]().test_one_step(),
+    "loading.md#load-a-checkpoint": from_pretrained,
+    "loading.md#build-your-own-modules": zero_init,
+    "long-sequences.md#the-training-loop": training_loop,
+    "long-sequences.md#the-loss": own_loss,
+    "long-sequences.md#trainer-and-accelerate": trainer,
+    "memory.md#cpu-offload": trains_and_saves,
+    "saving.md#resume-training": data,
+    "upgrading.md#0203-style-loops": own_loops,
 }
 
 
 class TestCode(DistributedTest):
 
-    @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-    def test_python(self, page, tmp_path):
-        run, remaining = runner(page, tmp_path)
-        CHECKS[page](run)
+    @pytest.mark.parametrize("section", CHECKS)
+    def test_python(self, section, tmp_path):
+        run, remaining = runner(section, tmp_path)
+        CHECKS[section](run)
         assert not remaining
 
 
-@pytest.mark.parametrize("text", [text for page in PAGES for text in blocks(page, "json")])
+def test_all_python_is_run():
+    assert {name for name, text in SECTIONS.items() if blocks(text)} == {*CHECKS, QUICK_START}
+
+
+@pytest.mark.multigpu
+def test_the_quick_start_runs_under_its_launcher_line(tmp_path, pytestconfig, record_property):
+    backend = choose_backend(None, 2, real_gpu_count(), pytestconfig.getoption("require_nccl"))
+    record_property("backend", backend)
+    vocabulary = {token: number for number, token in enumerate(["plus", "is", *map(str, range(20))])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "tiny")
+    tiny_model("llama").save_pretrained(tmp_path / "tiny")
+    (script, ), (line, ), (printed, ) = (blocks(SECTIONS[QUICK_START], kind) for kind in ("python", "bash", "text"))
+    script, count = re.subn(r'^name = ".*"$', 'name = "tiny"', script, flags=re.MULTILINE)
+    assert count == 1
+    launcher, *arguments = line.split()
+    (tmp_path / arguments[-1]).write_text(script)
+    command = [sys.executable, Path(sys.executable).with_name(launcher), f"--master_port={free_port()}", *arguments]
+    environment = dict(os.environ, OMP_NUM_THREADS="1")
+    if backend == "gloo" and real_gpu_count():
+        environment["DS_ACCELERATOR"] = "cpu"
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True, timeout=600)
+
+    steps = r"step (\d+): loss \d"
+    assert re.findall(steps, output) == re.findall(steps, printed)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").state_dict()
+    for name, old in tiny_model("llama").state_dict().items():
+        assert 0 < (tuned[name] - old).abs().max() < 1e-2, name
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path / "tuned").get_vocab() == vocabulary
+
+
+@pytest.mark.parametrize("text", [text for section in SECTIONS.values() for text in blocks(section, "json")])
 def test_json_has_only_known_keys(text, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     config = json.loads(text)
@@ -148,12 +216,115 @@ def test_json_has_only_known_keys(text, monkeypatch):
     assert not warnings
 
 
+def leads_somewhere(link, page):
+    target, _, anchor = link.partition("#")
+    path = page.parent / target if target else page
+    return path.exists() and (not anchor or anchor in map(anchor_of, HEADING.findall(without_code(path))))
+
+
+def broken_links(page):
+    links = re.findall(r"\]\((?!https?:)([^)]*)\)", re.sub(r"`[^`]*`", "", without_code(page)))
+    return [link for link in links if not leads_somewhere(link, page)]
+
+
+def missing_pages(text):
+    """The pages and sections that `text` names, with or without their folder, and that do not exist."""
+    return [
+        name + anchor for name, anchor in re.findall(r"(\w[\w-]+\.md)\b(#[\w-]+)?", text)
+        if name not in NOT_PAGES and not (name in PAGES and leads_somewhere(anchor, PAGES[name]))
+    ]
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links(page):
-    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text(encoding="utf-8")):
-        path = PAGES[page].parent / target if target else PAGES[page]
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
-                              for heading in headings], target
+    assert not broken_links(PAGES[page])
+
+
+def test_broken_links_are_found(tmp_path):
+    (tmp_path / "b.md").write_text("# B\n\n## `zero.Init`, again\n\n```bash\n# comment\n```\n")
+    good, bad = ["b.md", "b.md#zeroinit-again", "#a"], ["c.md", "b.md#a", "b.md#comment", "#b"]
+    (tmp_path / "a.md").write_text("# A\n\n`f[0](x)` " + " ".join(f"[`text`]({link})" for link in good + bad))
+    assert broken_links(tmp_path / "a.md") == bad
+
+
+def test_no_file_names_a_page_that_is_gone():
+    names = subprocess.check_output(["git", "ls-files", "-z"], cwd=ROOT, text=True).split("\0")
+    texts = {name: (ROOT / name).read_text("utf-8", "replace") for name in names if (ROOT / name).is_file()}
+    assert "Makefile" in texts
+    assert not {name: missing for name, text in texts.items() if (missing := missing_pages(text))}
+
+
+def test_missing_pages_are_found():
+    # In two parts, so that this file names no such page itself.
+    bad = ["gone" + ".md", "saving.md" + "#gone"]
+    assert missing_pages(f'See docs/saving.md#slow-disks, README.md, docs/{bad[0]} and "{bad[1]}".') == bad
+
+
+def test_the_paths_and_make_targets_in_the_manual_exist():
+    text = "".join(path.read_text(encoding="utf-8") for name, path in PAGES.items() if name != "CONTRIBUTING.md")
+    paths = set(re.findall(r"(?<![\w/])(?:benchmarks|examples|fork|gpu_check|requirements|tests)/[\w/.-]*\w", text))
+    targets = set(re.findall(r"(?:`|^)make ([\w-]+)", text, re.MULTILINE))
+    assert paths and targets
+    # The last is a folder of the pull request.
+    assert {path for path in paths if not (ROOT / path).exists()} <= {"tests/unit/longseq"}
+    assert targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
+
+
+def test_the_readme_has_only_figures_of_the_benchmarks():
+    headline, measured = (set(re.findall(r"\d+(?:[.,]\d+)*", text))
+                          for text in (SECTIONS["README.md#figures"], without_code(PAGES["benchmarks.md"])))
+    assert headline and headline <= measured
+
+
+def test_the_readme_links_to_every_page():
+    text = PAGES["README.md"].read_text(encoding="utf-8")
+    assert set(re.findall(r"\]\(docs/([\w-]+\.md)", text)) == {path.name for path in ROOT.glob("docs/*.md")}
+
+
+@pytest.mark.parametrize("page", ["README.md", "upgrading.md"])
+def test_the_counts_of_differences_are_those_of_the_tables(page):
+    lists = ("scripts-that-need-a-change", "errors-in-place-of-a-wrong-run", "results-that-change",
+             "scripts-that-take-a-slower-path")
+    tables = [SECTIONS[f"upgrading.md#{name}"] for name in lists]
+    rows = [text.count("\n| ") - text.count("\n|---") for text in tables]
+    stated = re.findall(r"(\d+) (?:kinds of|cases|results)", PAGES[page].read_text(encoding="utf-8"))
+    assert list(map(int, stated)) == rows
+
+
+@pytest.mark.parametrize("function", [
+    deepspeed.sequence_parallel_loss, deepspeed.sequence_parallel_log_probs, deepspeed.DeepSpeedEngine.save_checkpoint,
+    deepspeed.DeepSpeedEngine.load_checkpoint, deepspeed.DeepSpeedEngine.save_16bit_model,
+    ulysses_sp.UlyssesSPAttentionHF.register_with_transformers, ulysses_sp.UlyssesSPDataLoaderAdapter,
+    ulysses_sp.sequence_tiled_compute
+])
+def test_the_reference_has_the_real_signature(function):
+    text = "".join(blocks(PAGES["reference.md"].read_text(encoding="utf-8"), "text"))
+    names = {}
+    exec("def stated" + re.search(rf"\b{function.__name__}(\(.*?\))", text, re.DOTALL)[1] + ": pass", names)
+    stated, real = ([(one.name, one.kind, one.default) for one in inspect.signature(each).parameters.values()
+                     if one.name != "self"] for each in (names["stated"], function))
+    assert stated == real
+
+
+def reference_table(heading):
+    """The first column of the first table under a heading of the reference, and its second, without backticks."""
+    text = PAGES["reference.md"].read_text(encoding="utf-8").split(f"# {heading}\n")[1]
+    table = re.search(r"^\|---.*\n((?:\|.*\n)+)", text, re.MULTILINE)[1]
+    return dict(re.findall(r"^\| (.*?) \| (.*?) \|", table.replace("`", ""), re.MULTILINE))
+
+
+def test_the_reference_has_each_sequence_parallel_key_and_its_default():
+    stated = reference_table("sequence_parallel")
+    assert stated.pop("size") == "Required"
+    with pytest.raises(deepspeed.DeepSpeedConfigError) as error:
+        read_block({"sequence_parallel": {}})
+    assert stated.keys() == set(re.findall(r"\w+", str(error.value).split("Its other keys are")[1]))
+    defaults = {key: json.loads(value) for key, value in stated.items()}
+    assert read_block({"sequence_parallel": {"size": 2, **defaults}}) == read_block({"sequence_parallel": {"size": 2}})
+
+
+def test_the_reference_has_each_option_of_ds_verify(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["--help"])
+    usage = capsys.readouterr().out.split("\n\n")[0]
+    assert reference_table("ds_verify").keys() == {"MODEL", *re.findall(r"--[\w-]+", usage)}

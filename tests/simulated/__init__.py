@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""A stand-in for GPUs and NCCL, on which DeepSpeed takes its GPU branches. docs/gpu.md says what it can see.
+"""A stand-in for GPUs and NCCL, on which DeepSpeed takes its GPU branches. docs/verify.md says what it can see.
 
 pytest's own process imports this package, so nothing is registered with torch before `install`.
 """

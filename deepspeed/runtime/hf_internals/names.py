@@ -15,7 +15,7 @@ from deepspeed.comm.world import find_world
 from deepspeed.utils import logger
 
 MODELING = "transformers.modeling_utils"
-# docs/versions.md says what is run on each.
+# docs/models.md says what is run on each.
 TESTED_VERSIONS = ("4.51.3", "4.57.6", "5.0.0", "5.17.0", "5.27.1")
 
 # For each (module, path), the arguments that `find` takes.

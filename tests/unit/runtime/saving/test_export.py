@@ -269,7 +269,7 @@ class TestOtherWays(DistributedTest):
 class TestDocs(DistributedTest):
 
     def test_the_offload_example(self, tmp_path):
-        page = (Path(__file__).parents[4] / "docs" / "saving.md").read_text()
+        page = (Path(__file__).parents[4] / "docs" / "memory.md").read_text()
         script = dict(deepspeed=deepspeed, AutoModelForCausalLM=AutoModelForCausalLM, batches=[random_batch(0)])
         script.update(name=saved(tiny_model(), tmp_path / "base"), folder=tmp_path / "out")
         code = page.split("```python")[1].split("```")[0]
