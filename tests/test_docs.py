@@ -15,8 +15,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from accelerate import ParallelismConfig
-from accelerate.utils import DeepSpeedSequenceParallelConfig
 from torch import nn
 
 import deepspeed
@@ -34,8 +32,8 @@ from unit.util import let_accelerate_see_the_ranks, logged_warnings
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = {path.name: path for path in [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]}
 HEADING = re.compile(r"^#+ (.*)", re.MULTILINE)
-# Two reports that commands write, and a page of upstream's site.
-NOT_PAGES = {"gpu-check.md", "pull-request.md", "index.md"}
+# Two reports that commands write, and pages of upstream's site.
+NOT_PAGES = {"gpu-check.md", "pull-request.md", "index.md", "longseq-NAME.md"}
 QUICK_START = "quickstart.md#train-a-model"
 
 
@@ -120,7 +118,7 @@ def own_loss(run):
 def own_loops(run):
     batch = random_batch(0)
     want = tiny_model().to(device())(**batch).loss
-    run(model=tiny_model(), UlyssesSPAttentionHF=scripts.UlyssesSPAttentionHF)
+    run(model=tiny_model())
     torch.testing.assert_close(run(ids=batch["input_ids"], sp_size=2, sp_rank=dist.get_rank())["loss"], want)
     torch.testing.assert_close(run(loader=scripts.adapter(scripts.on_rank_0(batch)))["loss"], want)
 
@@ -132,14 +130,7 @@ def data(run):
     assert torch.equal(run(loader=loader, saved_epoch=0, epochs=1)["batch"]["input_ids"], want["input_ids"])
 
 
-def trainer(run):
-    names = run(TrainingArguments=transformers.TrainingArguments,
-                ParallelismConfig=ParallelismConfig,
-                DeepSpeedSequenceParallelConfig=DeepSpeedSequenceParallelConfig)
-    assert_sharded(names["model"])
-
-
-def from_pretrained(run):
+def loads_in_shards(run):
     assert_sharded(run()["model"])
 
 
@@ -153,11 +144,11 @@ def zero_init(run):
 CHECKS = {
     "README.md#deepspeed-patched-for-long-sequences": trains_and_saves,
     "CONTRIBUTING.md#multi-rank-tests": lambda run: run()["TestStage3"]().test_one_step(),
-    "loading.md#load-a-checkpoint": from_pretrained,
+    "loading.md#load-a-checkpoint": loads_in_shards,
     "loading.md#build-your-own-modules": zero_init,
     "long-sequences.md#the-training-loop": training_loop,
     "long-sequences.md#the-loss": own_loss,
-    "long-sequences.md#trainer-and-accelerate": trainer,
+    "long-sequences.md#trainer-and-accelerate": loads_in_shards,
     "memory.md#cpu-offload": trains_and_saves,
     "saving.md#resume-training": data,
     "upgrading.md#0203-style-loops": own_loops,
@@ -181,14 +172,14 @@ def test_all_python_is_run():
 def test_the_quick_start_runs_under_its_launcher_line(tmp_path, pytestconfig, record_property):
     backend = choose_backend(None, 2, real_gpu_count(), pytestconfig.getoption("require_nccl"))
     record_property("backend", backend)
+    (script, ), (line, ), (printed, ) = (blocks(SECTIONS[QUICK_START], kind) for kind in ("python", "bash", "text"))
+    # A folder goes before the hub's model of that name, so the script runs unchanged and downloads nothing.
+    model_folder = tmp_path / re.search(r'^name = "(.*)"$', script, re.MULTILINE)[1]
     vocabulary = {token: number for number, token in enumerate(["plus", "is", *map(str, range(20))])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "tiny")
-    tiny_model("llama").save_pretrained(tmp_path / "tiny")
-    (script, ), (line, ), (printed, ) = (blocks(SECTIONS[QUICK_START], kind) for kind in ("python", "bash", "text"))
-    script, count = re.subn(r'^name = ".*"$', 'name = "tiny"', script, flags=re.MULTILINE)
-    assert count == 1
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(model_folder)
+    tiny_model("llama").save_pretrained(model_folder)
     launcher, *arguments = line.split()
     (tmp_path / arguments[-1]).write_text(script)
     command = [sys.executable, Path(sys.executable).with_name(launcher), f"--master_port={free_port()}", *arguments]
@@ -276,6 +267,15 @@ def test_the_readme_has_only_figures_of_the_benchmarks():
     assert headline and headline <= measured
 
 
+def test_the_readme_has_the_counts_of_model_types():
+    row = re.search(r"^\|( \d+ \|){6}", SECTIONS["model-types.md#model-types"], re.MULTILINE)[0]
+    exact, partly_tried, refused, not_built, mismatch, failed = map(int, re.findall(r"\d+", row))
+    stated = re.search(r"(\d+) causal language models, \[(\d+) are exact.*?(\d+) are refused, and (\d+) could not",
+                       SECTIONS["README.md#limits"], re.DOTALL)
+    assert list(map(int, stated.groups())) == [exact + refused + not_built, exact, refused, not_built]
+    assert partly_tried == mismatch == failed == 0
+
+
 def test_the_readme_links_to_every_page():
     text = PAGES["README.md"].read_text(encoding="utf-8")
     assert set(re.findall(r"\]\(docs/([\w-]+\.md)", text)) == {path.name for path in ROOT.glob("docs/*.md")}
@@ -283,11 +283,11 @@ def test_the_readme_links_to_every_page():
 
 @pytest.mark.parametrize("page", ["README.md", "upgrading.md"])
 def test_the_counts_of_differences_are_those_of_the_tables(page):
-    lists = ("scripts-that-need-a-change", "errors-in-place-of-a-wrong-run", "results-that-change",
-             "scripts-that-take-a-slower-path")
+    lists = ("scripts-that-need-a-change", "scripts-that-take-a-slower-path", "errors-in-place-of-a-wrong-run",
+             "results-that-change")
     tables = [SECTIONS[f"upgrading.md#{name}"] for name in lists]
     rows = [text.count("\n| ") - text.count("\n|---") for text in tables]
-    stated = re.findall(r"(\d+) (?:kinds of|cases|results)", PAGES[page].read_text(encoding="utf-8"))
+    stated = re.findall(r"(\d+) (?:kinds of|results)", PAGES[page].read_text(encoding="utf-8"))
     assert list(map(int, stated)) == rows
 
 

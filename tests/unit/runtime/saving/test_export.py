@@ -6,7 +6,6 @@
 import contextlib
 import copy
 import json
-from pathlib import Path
 from unittest import mock
 
 import peft
@@ -264,20 +263,6 @@ class TestOtherWays(DistributedTest):
         with logged_warnings() as warnings:
             assert engine_of(Net()).save_16bit_model(tmp_path) is False
         assert "engine.save_pretrained" in warnings[-1] and not names(tmp_path)
-
-
-class TestDocs(DistributedTest):
-
-    def test_the_offload_example(self, tmp_path):
-        page = (Path(__file__).parents[4] / "docs" / "memory.md").read_text()
-        script = dict(deepspeed=deepspeed, AutoModelForCausalLM=AutoModelForCausalLM, batches=[random_batch(0)])
-        script.update(name=saved(tiny_model(), tmp_path / "base"), folder=tmp_path / "out")
-        code = page.split("```python")[1].split("```")[0]
-        # The default buckets would take gigabytes.
-        exec(code.replace('"stage": 3', '"stage": 3, "reduce_bucket_size": 5000'), script)
-        loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
-        assert_same_weights(loaded, script["model"])
-        assert not torch.equal(loaded.lm_head.weight, tiny_model().lm_head.weight.bfloat16())
 
 
 class TestTrainer(DistributedTest):
