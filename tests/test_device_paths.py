@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import deepspeed
-from deepspeed.runtime.sequence_parallel.model import SequenceParallelModel
+from deepspeed.runtime.sequence_parallel.hf.model import SequenceParallelModel
 from deepspeed.verify.oracle import relative_errors
 from unit.common import DistributedTest, gpu_count
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_update, assert_same_weights, device,
@@ -89,7 +89,7 @@ class Paths(DistributedTest):
             return tiny_model(num_hidden_layers=4)
 
         engine = scripts.block_engine(make(), keys=LEAN, lr=0.1)
-        store = SequenceParallelModel.of(engine.module).savings.offload.store
+        store = SequenceParallelModel.of(engine.module).memory.offload.store
         assert_trains(engine, make)
         assert store.s1 is not None and store.stats.offloaded_tensors == store.stats.restored_tensors > 0
         engine.destroy()

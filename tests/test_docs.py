@@ -21,7 +21,7 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.sequence_parallel import ulysses_sp
-from deepspeed.runtime.sequence_parallel.config import read_block
+from deepspeed.runtime.sequence_parallel.config import read_sequence_parallel_config
 from deepspeed.verify import cli
 from unit.common import DistributedTest, choose_backend, real_gpu_count
 from unit.oracle import (assert_sharded, device, engine_config, random_batch, saved, tiny_model, whole_weights)
@@ -203,7 +203,7 @@ def test_json_has_only_known_keys(text, monkeypatch):
     assert config.keys() <= set(deepspeed.runtime.config_spelling.TOP_LEVEL_KEYS)
     with logged_warnings() as warnings:
         DeepSpeedConfig({"train_micro_batch_size_per_gpu": 1, **config})
-        read_block(config)
+        read_sequence_parallel_config(config)
     assert not warnings
 
 
@@ -317,10 +317,10 @@ def test_the_reference_has_each_sequence_parallel_key_and_its_default():
     stated = reference_table("sequence_parallel")
     assert stated.pop("size") == "Required"
     with pytest.raises(deepspeed.DeepSpeedConfigError) as error:
-        read_block({"sequence_parallel": {}})
+        read_sequence_parallel_config({"sequence_parallel": {}})
     assert stated.keys() == set(re.findall(r"\w+", str(error.value).split("Its other keys are")[1]))
     defaults = {key: json.loads(value) for key, value in stated.items()}
-    assert read_block({"sequence_parallel": {"size": 2, **defaults}}) == read_block({"sequence_parallel": {"size": 2}})
+    assert read_sequence_parallel_config({"sequence_parallel": {"size": 2, **defaults}}) == read_sequence_parallel_config({"sequence_parallel": {"size": 2}})
 
 
 def test_the_reference_has_each_option_of_ds_verify(capsys):

@@ -8,7 +8,7 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.sequence_parallel.engine_support import ensure_groups
+from deepspeed.runtime.sequence_parallel.engine import ensure_groups
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
 from unit.common import DistributedTest
 

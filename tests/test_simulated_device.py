@@ -13,7 +13,7 @@ import torch.distributed._functional_collectives as functional
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm import flags
-from deepspeed.runtime.sequence_parallel import tiles
+from deepspeed.runtime.sequence_parallel.attention import tiles
 from simulated.collectives import counted_calls
 from unit.common import DistributedTest, build_ops_once
 from unit.oracle import device, engine_step, padded_batch, tiny_model

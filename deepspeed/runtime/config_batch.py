@@ -11,7 +11,7 @@ from deepspeed.comm.world import find_world
 
 from .config_input import DeepSpeedConfigError, is_count
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
-from .sequence_parallel.config import read_block
+from .sequence_parallel.config import read_sequence_parallel_config
 
 BATCH_KEYS = (TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU, GRADIENT_ACCUMULATION_STEPS)
 
@@ -38,7 +38,8 @@ def count_replicas(config: dict, mpu: Any = None, mesh_device: Any = None) -> Re
         "the mpu": _ask(mpu, "get_sequence_parallel_world_size"),
         "the device mesh": mesh_device and dist.get_world_size(mesh_device.get_group(mesh_dim="sequence_parallel")),
         "sequence_parallel_size in the config": positive_integer(config, "sequence_parallel_size"),
-        "sequence_parallel.size in the config": block.size if (block := read_block(config)) else None,
+        "sequence_parallel.size in the config": block.size if
+        (block := read_sequence_parallel_config(config)) else None,
     }
     sp_sizes = {source: size for source, size in stated.items() if size}
     if len(set(sp_sizes.values())) > 1:

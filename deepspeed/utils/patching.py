@@ -3,10 +3,42 @@
 # DeepSpeed Team
 """Replaces attributes until they are explicitly put back."""
 
-from collections.abc import MutableMapping
-from typing import Any
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 _ABSENT = object()
+
+
+class Handle(Protocol):
+    """What installing something returns. torch's RemovableHandle is one."""
+
+    def remove(self) -> None:
+        """Undo it. A second call does nothing."""
+
+
+class Handles:
+    """Several handles, or functions that undo something, as one. They are removed in reverse order."""
+
+    def __init__(self, *handles: Handle | Callable[[], object]) -> None:
+        self._undo: list[Callable[[], object]] = []
+        self.add(*handles)
+
+    def add(self, *handles: Handle | Callable[[], object]) -> None:
+        self._undo += [handle if callable(handle) else handle.remove for handle in handles]
+
+    def remove(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    @contextmanager
+    def removed_on_error(self) -> Iterator[None]:
+        """For a block that installs several things, and must leave all or none."""
+        try:
+            yield
+        except BaseException:
+            self.remove()
+            raise
 
 
 class Patch:

@@ -11,7 +11,7 @@ from unittest import mock
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.config_batch import positive_integer
 from deepspeed.runtime.config_input import DeepSpeedConfigError, normalize_config, precision_is_auto
-from deepspeed.runtime.sequence_parallel.config import KEY, read_block
+from deepspeed.runtime.sequence_parallel.config import KEY, read_sequence_parallel_config
 
 from .precision import Precision, read_precision
 from .ranks import backend_for
@@ -68,7 +68,7 @@ def make_settings(given: dict,
                   job_ranks: int | None = None,
                   dtype: str | None = None) -> Settings:
     filled = normalize_config(given, provisional=True)
-    block = read_block(filled)
+    block = read_sequence_parallel_config(filled)
     own_size = block.size if block else positive_integer(filled, "sequence_parallel_size") or 1
     sp_size = sp_size or own_size
     ranks = ranks or max(2, sp_size)

@@ -34,6 +34,17 @@ def let_accelerate_see_the_ranks():
         accelerate.PartialState._prepare_backend = lambda *_, **__: ("gloo", accelerate.DistributedType.MULTI_CPU)
 
 
+class RecordOps(TorchDispatchMode):
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.names.append(func.name())
+        return func(*args, **(kwargs or {}))
+
+
 class TensorsMade(TorchDispatchMode):
     """Lists each operator that runs, in forward and backward, with the shape of each result that has new memory."""
 

@@ -4,13 +4,16 @@
 """How transformers chooses an attention function, and how it describes a mask."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .names import MODELING, find, is_version_4, missing_name_error, warn_fallback
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 _MASKING = "transformers.masking_utils"
 
@@ -18,7 +21,7 @@ _MASKING = "transformers.masking_utils"
 _PATTERNS = {
     "causal_mask_function": ("causal", None),
     "bidirectional_mask_function": ("all", None),
-    # A slice shows only some borders between documents. They are worked out again for the whole sequence.
+    # A slice shows only some boundaries between documents. They are worked out again for the whole sequence.
     "packed_sequence_mask_function": ("all", None),
     "sliding_window_overlay": ("behind", "sliding_window"),
     "sliding_window_bidirectional_overlay": ("around", "sliding_window"),
@@ -52,7 +55,7 @@ def read_pattern(mask_function: Callable) -> Pattern:
     return Pattern(kind, variable and variables[variable])
 
 
-def implementation(config: Any) -> str | None:
+def implementation(config: "PretrainedConfig | None") -> str | None:
     return getattr(config, "_attn_implementation", None)
 
 
@@ -61,7 +64,7 @@ def is_registered(name: str | None) -> bool:
     return name in registry() and not (name or "").endswith("eager")
 
 
-def registry() -> Any:
+def registry() -> MutableMapping[str, Callable]:
     if (functions := find(MODELING, "ALL_ATTENTION_FUNCTIONS")) is None:
         raise missing_name_error(f"{MODELING}.ALL_ATTENTION_FUNCTIONS")
     return functions
@@ -91,7 +94,7 @@ def mask_kind(name: str) -> str | None:
     return _MASK_KINDS.get(getattr(inspect.unwrap(make), "__name__", ""), "additive")
 
 
-def splits_at_gaps(backbone: Any, inputs: dict) -> bool:
+def splits_at_gaps(backbone: torch.nn.Module, inputs: dict) -> bool:
     """Whether, given no mask, the model takes a jump forward in the positions for the start of a document."""
     if _mask_registry() is None:
         return False
@@ -102,7 +105,7 @@ def splits_at_gaps(backbone: Any, inputs: dict) -> bool:
     return mask_kind(implementation(config) or "") != "flash" and (checkpoints or not use_cache)
 
 
-def tells_its_window(config: Any, kwargs: dict) -> bool:
+def tells_its_window(config: "PretrainedConfig | None", kwargs: dict) -> bool:
     """Whether the arguments of a layer's attention function say which sliding window it has."""
     if "sliding_window" not in kwargs:
         return False
@@ -117,7 +120,7 @@ def is_stock_sdpa(function: Callable) -> bool:
 
 
 @contextmanager
-def masks_made_by(name: str, make: Callable[[Any, Callable], Any]) -> Iterator[None]:
+def masks_made_by(name: str, make: Callable[["PretrainedConfig", Callable], object]) -> Iterator[None]:
     """Masks come from `make(config, mask_function)`, unless that gives None."""
     masks = _mask_registry()
     if masks is None or name not in masks:
@@ -150,12 +153,12 @@ def _mask_registry() -> Any:
     return masks
 
 
-def _override(functions: Any, name: str) -> Callable | None:
+def _override(functions: MutableMapping, name: str) -> Callable | None:
     """What this registry has in place of the function that all share. A plain mapping has only its own."""
     return getattr(functions, "_local_mapping", functions).get(name)
 
 
-def _restore(functions: Any, name: str, own: Callable | None) -> None:
+def _restore(functions: MutableMapping, name: str, own: Callable | None) -> None:
     if own is None:
         del functions[name]
     else:

@@ -9,26 +9,26 @@ from types import SimpleNamespace
 from typing import Any
 
 
-def epoch_of(loader: Any) -> int | None:
+def epoch_of(loader: object) -> int | None:
     """It is passed on to the sampler only when the loader starts."""
     return getattr(loader, "iteration", None)
 
 
-def keeps_state(loader: Any) -> bool:
+def keeps_state(loader: object) -> bool:
     """accelerate's loaders have state_dict even if the loader inside them has not."""
     return hasattr(getattr(loader, "base_dataloader", loader), "state_dict")
 
 
-def is_saved_by_accelerate(loader: Any) -> bool:
+def is_saved_by_accelerate(loader: object) -> bool:
     return bool(getattr(loader, "use_stateful_dataloader", False))
 
 
-def has_ended(state: Any) -> bool:
+def has_ended(state: object) -> bool:
     """A loader that is given such a state starts its next epoch."""
     return isinstance(state, dict) and bool(state.get("_iterator_finished"))
 
 
-def gave_its_last(loader: Any) -> bool:
+def gave_its_last(loader: object) -> bool:
     return bool(getattr(loader, "end_of_dataloader", False))
 
 

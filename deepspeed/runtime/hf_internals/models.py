@@ -10,12 +10,15 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from .names import missing_name_error, model_base_class
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
 
 # The layer types whose only link between tokens is the registered attention function.
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "moe", "mlp"}
@@ -26,7 +29,7 @@ _MLP = re.compile("(mlp|feedforward|ffn)$", re.IGNORECASE)
 _NOT_PER_TOKEN = re.compile("(?i:expert|router|gating|moe|batchnorm)|(Conv|Pad)[123]d|RNN|LSTM|GRU")
 
 
-def outermost_models(module: nn.Module) -> Iterator[Any]:
+def outermost_models(module: nn.Module) -> Iterator["PreTrainedModel"]:
     base_class = model_base_class()
     if base_class is not None and isinstance(module, base_class):
         yield module
@@ -35,7 +38,7 @@ def outermost_models(module: nn.Module) -> Iterator[Any]:
             yield from outermost_models(child)
 
 
-def path_to_backbone(model: Any) -> list[Any]:
+def path_to_backbone(model: "PreTrainedModel") -> list["PreTrainedModel"]:
     """`model`, and the models nested in it down to the one that embeds the text and holds its layers."""
     try:
         embedding = model.get_input_embeddings()
@@ -48,11 +51,11 @@ def path_to_backbone(model: Any) -> list[Any]:
     ]
 
 
-def text_config(config: Any) -> Any:
+def text_config(config: "PretrainedConfig") -> "PretrainedConfig":
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
-def forward_parameters(model: Any) -> list[str]:
+def forward_parameters(model: nn.Module) -> list[str]:
     """The names that forward takes by position. A subclass may hide them behind *args."""
     for cls in type(model).__mro__:
         if "forward" in vars(cls):
@@ -62,12 +65,12 @@ def forward_parameters(model: Any) -> list[str]:
     return []
 
 
-def predicts_next_token(model: Any) -> bool:
+def predicts_next_token(model: "PreTrainedModel") -> bool:
     """Whether `model` shifts its labels by one token."""
     return model.can_generate() and not model.config.is_encoder_decoder
 
 
-def swap_loss_function(model: Any, replacement: Callable) -> Callable[[], None]:
+def swap_loss_function(model: "PreTrainedModel", replacement: Callable) -> Callable[[], None]:
     """Give this one model another loss_function. Returns the function that undoes it."""
     attribute = getattr(type(model), "loss_function", None)
     if not isinstance(attribute, property) or attribute.fset is None:
@@ -88,13 +91,13 @@ def is_stock_loss(loss_function: Callable) -> bool:
     return loss_function is getattr(sys.modules.get("transformers.loss.loss_utils"), "ForCausalLMLoss", None)
 
 
-def stock_loss_arguments(logits: Any,
+def stock_loss_arguments(logits: torch.Tensor,
                          labels: torch.Tensor,
                          vocab_size: int,
-                         num_items_in_batch: Any = None,
+                         num_items_in_batch: torch.Tensor | int | None = None,
                          ignore_index: int = -100,
                          shift_labels: torch.Tensor | None = None,
-                         **_: Any) -> tuple[torch.Tensor, int, Any]:
+                         **_: object) -> tuple[torch.Tensor, int, torch.Tensor | int | None]:
     """From a call of that loss: each token's target, the target that does not count, and the divisor if given."""
     return next_tokens(labels,
                        ignore_index) if shift_labels is None else shift_labels, ignore_index, num_items_in_batch
@@ -122,7 +125,7 @@ def may_read_shift_labels(forward: Callable, *, written_for_shards: bool, used_l
     return written_for_shards and has_own_loss and (bool(others) or not stock)
 
 
-def _functions_in(wrapper: Any) -> Iterator[FunctionType]:
+def _functions_in(wrapper: object) -> Iterator[FunctionType]:
     """From the outermost to the innermost."""
     while wrapper is not None:
         if isinstance(wrapper, functools.partial):
@@ -183,25 +186,33 @@ def mlps(module: nn.Module) -> Iterator[nn.Module]:
             yield from mlps(child)
 
 
-def is_causal(backbone: Any) -> bool:
+def is_causal(backbone: "PreTrainedModel") -> bool:
     parts = (backbone.config, *attention_layers(backbone).values())
     return all(getattr(part, "is_causal", True) for part in parts)
 
 
-def narrowest_window(config: Any) -> int | None:
+def narrowest_window(config: "PretrainedConfig | None") -> int | None:
     if set(getattr(config, "layer_types", None) or ()) == {"full_attention"}:
         return None
     return min(filter(None, (getattr(config, key, None) for key in ("sliding_window", "attention_chunk_size"))),
                default=None)
 
 
-def narrows_a_given_mask(config: Any) -> bool:
+def narrows_a_given_mask(config: "PretrainedConfig | None") -> bool:
     """Before transformers 4.53, the layers of such a model add their window to a 4-D mask. Others take it as it is."""
     return "hybrid" in (getattr(config, "cache_implementation", None) or "")
 
 
-def unusual_layer_types(config: Any) -> list[str]:
+def unusual_layer_types(config: "PretrainedConfig | None") -> list[str]:
     return sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS)
+
+
+def layers_of_type(backbone: "PreTrainedModel", kind: str) -> list[nn.Module]:
+    """The decoder layers that config.layer_types gives this type. Empty if they are not in one list."""
+    kinds = backbone.config.layer_types
+    lists = (module for module in backbone.modules()
+             if isinstance(module, nn.ModuleList) and len(module) == len(kinds))
+    return [layer for layer, its_kind in zip(next(lists, ()), kinds, strict=False) if its_kind == kind]
 
 
 def accelerate_allows_token_mixing() -> bool:
@@ -217,20 +228,25 @@ def adds_virtual_tokens(root: nn.Module) -> bool:
     return any(config.is_prompt_learning for by_name in configs for config in by_name.values())
 
 
-def rope_depends_on_length(config: Any) -> bool:
+def rope_depends_on_length(config: "PretrainedConfig | None") -> bool:
     parameters = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None)
     return bool(LENGTH_DEPENDENT_ROPE.search(str(parameters)))
 
 
-def is_rotary_embedding(module: nn.Module) -> bool:
-    return hasattr(module, "rope_type") and "position_ids" in inspect.signature(module.forward).parameters
+def is_length_dependent_rotary(module: nn.Module) -> bool:
+    if not hasattr(module, "rope_type") or "position_ids" not in inspect.signature(module.forward).parameters:
+        return False
+    return bool(LENGTH_DEPENDENT_ROPE.search(str(module.rope_type))) or rope_depends_on_length(
+        getattr(module, "config", None))
 
 
-def has_router_loss(config: Any) -> bool:
-    return hasattr(config, "output_router_logits")
+def has_router_loss(model: "PreTrainedModel") -> bool:
+    configs = (model.config, text_config(model.config))
+    return any(hasattr(config, "output_router_logits")
+               for config in configs) or "output_router_logits" in forward_parameters(model)
 
 
-def numbers_image_tokens_itself(path: list[Any]) -> bool:
+def numbers_image_tokens_itself(path: list["PreTrainedModel"]) -> bool:
     return any(hasattr(model, "get_rope_index") for model in path)
 
 
@@ -248,9 +264,12 @@ def _counts_from_mask(module: nn.Module) -> bool:
     return code is not None and "cumsum" in code.co_names
 
 
-def query_temperature(module: nn.Module, index_S: torch.Tensor) -> torch.Tensor | None:
-    """The factor by which an attention layer scales the queries at these places in its input, if it does."""
+def has_query_temperature(module: nn.Module) -> bool:
+    """Whether an attention layer scales each query by its index in the layer's input."""
+    return bool(getattr(module, "attn_temperature_tuning", False)) and not getattr(module, "use_rope", True)
+
+
+def query_temperature(module: nn.Module, index_S: torch.Tensor) -> torch.Tensor:
+    """The factors that such a layer has for these indices."""
     layer: Any = module
-    if not getattr(layer, "attn_temperature_tuning", False) or layer.use_rope:
-        return None
     return 1 + layer.attn_scale * ((index_S + 1.0) / layer.floor_scale).floor().log1p()

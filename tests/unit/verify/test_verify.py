@@ -16,8 +16,8 @@ from transformers.masking_utils import flash_attention_mask
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.runtime.sequence_parallel import kernels
-from deepspeed.runtime.sequence_parallel.layout import Layout
+from deepspeed.runtime.sequence_parallel.attention import kernels
+from deepspeed.runtime.sequence_parallel.data import documents
 from deepspeed.verify import ranks as ranks_module
 from deepspeed.verify import trial
 from deepspeed.verify.checks import verify
@@ -105,9 +105,9 @@ def doubled_gradient():
 
 
 def dropped_mask():
-    describe = Layout.describe
+    describe = documents.describe_slice
     return mock.patch.object(
-        Layout, "describe", lambda rows, positions, inputs: describe(
+        documents, "describe_slice", lambda rows, positions, inputs: describe(
             rows,
             torch.arange(positions.shape[1], device=positions.device)[None] + dist.get_rank() * positions.shape[1], {})
     )

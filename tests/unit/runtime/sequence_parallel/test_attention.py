@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
-from deepspeed.runtime.sequence_parallel.layout import Layout
+from deepspeed.runtime.sequence_parallel.data import documents
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, device, engine_config, engine_step, model_loss, packed_batch, padded_batch,
@@ -169,7 +169,7 @@ class TestModels(DistributedTest):
         trained = build(model)
         trained.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
         engine = scripts.block_engine(trained, stage=0)
-        with mock.patch.object(Layout, "join", wraps=Layout.join) as join:
+        with mock.patch.object(documents, "join_slices", wraps=documents.join_slices) as join:
             got = engine_step(engine, [batches],
                               lambda engine, batches: sum(scripts.through_the_block(engine, b) for b in batches))
         assert_same_step(got, want)

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from deepspeed import comm as dist
-from deepspeed.runtime.sequence_parallel.exchange import HeadExchange
-from deepspeed.runtime.sequence_parallel.small_messages import gather_messages, pack, unpack
+from deepspeed.runtime.sequence_parallel.attention.ulysses import HeadExchange
+from deepspeed.runtime.sequence_parallel.data.messages import gather_messages, pack, unpack
 from deepspeed.sequence.layer import register_all_to_all_group
 from deepspeed.utils import safe_get_full_fp32_param
 from unit.common import DistributedTest
@@ -99,7 +99,7 @@ class TestCommunication(DistributedTest):
         heads = HeadExchange(dist.get_world_group(), 8, 4)
         qkv = [torch.randn(rows, count, 6, 16, device=device(), requires_grad=True) for count in (8, 4, 4)]
         with TensorsMade() as seen:
-            heads.to_heads(*qkv)
+            heads.scatter_heads(*qkv)
         copied = sum(torch.Size(shape).numel() for name, shape in seen.made if name in ("aten::cat", "aten::clone"))
         assert copied == sum(tensor.numel() for tensor in qkv)
 

@@ -23,9 +23,10 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals.attention import Pattern
-from deepspeed.runtime.sequence_parallel.kernels import make_kernel
-from deepspeed.runtime.sequence_parallel.layout import Layout
-from deepspeed.runtime.sequence_parallel.tiles import TiledAttention
+from deepspeed.runtime.sequence_parallel.attention.kernels import make_kernel
+from deepspeed.runtime.sequence_parallel.attention.patterns import key_ranges
+from deepspeed.runtime.sequence_parallel.attention.tiles import TiledAttention
+from deepspeed.runtime.sequence_parallel.data.documents import make_context
 from unit.common import DistributedTest, gpu_count
 from unit.oracle import assert_same_step, engine_step, packed_batch, padded_batch, plain_step, random_batch, tiny_model
 
@@ -199,7 +200,7 @@ class TestRealKernels(DistributedTest):
 
 
 def random_case(seed):
-    """A layout, a pattern, and the dense mask that they mean, worked out pair by pair."""
+    """A context, a pattern, and the dense mask that they mean, worked out pair by pair."""
     draw = random.Random(seed)
     length, causal = draw.choice([2, 7, 130, 300]), draw.random() < 0.8
     valid, marked = torch.ones(2, length, dtype=torch.bool), torch.zeros(2, length, dtype=torch.bool)
@@ -209,14 +210,14 @@ def random_case(seed):
             valid[row, start:start + draw.choice([1, 20, length // 2])] = False
         marked[row, draw.choices(range(length), k=draw.choice([0, 2, 30]))] = True
     index = torch.arange(length)
-    layout = Layout(dist.get_world_group(), index[None], index.expand(2, -1), valid, marked, gaps_split=False)
+    context = make_context(dist.get_world_group(), index[None], index.expand(2, -1), valid, marked, gaps_split=False)
     document, distance = (marked & valid & (valid.cumsum(1) > 1)).cumsum(1), index[:, None] - index
     seen = (document[:, :, None] == document[:, None]) & valid[:, None] & ((distance >= 0) | (not causal))
     parts = [Pattern("causal" if causal else "all")]
     if window := draw.choice([0, 1, 5, 100]):
         parts.append(Pattern("behind" if causal else "around", window))
         seen &= distance < window if causal else distance.abs() <= window
-    return layout, Pattern("and", parts), seen[:, None]
+    return context, Pattern("and", parts), seen[:, None]
 
 
 class TestAnyPattern(DistributedTest):
@@ -232,10 +233,10 @@ class TestAnyPattern(DistributedTest):
                                                                     is_causal=causal).transpose(1, 2)
 
         for seed in range(150):
-            layout, pattern, seen = random_case(seed)
+            context, pattern, seen = random_case(seed)
             torch.manual_seed(seed)
-            qkv = [torch.randn(2, 2, layout.length, size, requires_grad=True) for size in (4, 4, 3)]
-            tiles = TiledAttention(*layout.key_ranges(pattern), layout.valid_BS, "cpu", needs_mask=needs_mask)
+            qkv = [torch.randn(2, 2, context.layout.seq_length, size, requires_grad=True) for size in (4, 4, 3)]
+            tiles = TiledAttention(*key_ranges(context, pattern), context.attention_mask, "cpu", needs_mask=needs_mask)
             outputs = [tiles(kernel, qkv, additive=bool(seed % 2)), dense_attention(*qkv, seen).transpose(1, 2)]
             got, want = ([out, *torch.autograd.grad(out.sin().sum(), qkv, materialize_grads=True)] for out in outputs)
             torch.testing.assert_close(got,
@@ -263,6 +264,6 @@ class TestAnyPattern(DistributedTest):
 
     def test_block_masks(self):
         for seed in range(150):
-            layout, pattern, seen = random_case(seed)
-            mask = make_kernel("flex", layout, pattern)(lambda _, mask: (mask, None), None, [], (), {})
+            context, pattern, seen = random_case(seed)
+            mask = make_kernel("flex", context, pattern)(lambda _, mask: (mask, None), None, [], (), {})
             assert torch.equal(seen_by(mask), seen), seed

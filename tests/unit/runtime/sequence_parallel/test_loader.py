@@ -19,8 +19,8 @@ from tqdm import tqdm
 
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
-from deepspeed.runtime.sequence_parallel.engine_support import ensure_groups
-from deepspeed.runtime.sequence_parallel.layout import gather_sequence
+from deepspeed.runtime.sequence_parallel.engine import ensure_groups
+from deepspeed.runtime.sequence_parallel.context import gather_sequence
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
 from unit.common import DistributedTest
 from unit.oracle import assert_same_step, engine_config, engine_step, plain_step, tiny_model, token_mean

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import deepspeed
 from deepspeed import comm as dist
@@ -19,17 +18,6 @@ from unit.oracle import (VOCABULARY, assert_same_step, device, engine_config, en
                          sgd_engine, tiny_model)
 
 from . import scripts
-
-
-class RecordOps(TorchDispatchMode):
-
-    def __init__(self):
-        super().__init__()
-        self.names = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.names.append(func.name())
-        return func(*args, **(kwargs or {}))
 
 
 def test_without_sequence_parallelism_the_shard_is_the_whole():

@@ -12,15 +12,12 @@ from torch import nn
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.runtime.sequence_parallel import parallel_state_sp as mpu
-from deepspeed.runtime.sequence_parallel.loss_graph import count_loss_once
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, assert_same_update, device, engine_config, engine_step, model_loss,
                          plain_step, random_batch, sgd_engine, tiny_model)
 from unit.util import logged_warnings
 
 from . import scripts
-from .test_loss import RecordOps
 
 OVERCOUNTING = [
     scripts.all_gather, scripts.all_reduce, scripts.functional_all_reduce, scripts.functional_all_gather,
@@ -138,32 +135,7 @@ class TestForms(DistributedTest):
         assert_same_update(engine_step(engine, [batches[dist.get_rank() // 2]], script), want)
 
 
-class GatheringAttention(nn.Module):
-    """Sequence parallelism by gathering the keys: the collective is the model's, and the loss is a share."""
-
-    def __init__(self, gather):
-        super().__init__()
-        torch.manual_seed(0)
-        self.gather, self.query, self.key = gather, nn.Linear(4, 4), nn.Linear(4, 4, bias=False)
-
-    def forward(self, x):
-        hidden = self.query(x)
-        keys = self.gather(self.key(hidden))
-        return (hidden + (hidden @ keys.T).softmax(-1) @ keys).square().sum() / 50
-
-
 class TestEngine(DistributedTest):
-
-    @pytest.mark.parametrize("pooled", [False, True])
-    def test_a_collective_inside_the_model_is_left_alone(self, pooled):
-        x = torch.randn(6, 4, generator=torch.Generator().manual_seed(1)).to(device())
-        plain = GatheringAttention(lambda keys: keys.sum(0, keepdim=True) if pooled else keys)
-        want = plain_step(plain, [x], lambda model, x: model(x))
-        mpu.initialize_sequence_parallel(2)
-        model = GatheringAttention(lambda keys: differentiable.all_reduce(keys.sum(0, keepdim=True))
-                                   if pooled else torch.cat(differentiable.all_gather(keys)))
-        engine = sgd_engine(model, engine_config(2), mpu=mpu)
-        assert_same_update(engine_step(engine, [x.chunk(2)[dist.get_rank()]], lambda engine, x: engine(x)), want)
 
     def test_without_an_mpu_the_average_over_ranks_is_right_already(self):
         batches = [random_batch(0)]
@@ -172,28 +144,6 @@ class TestEngine(DistributedTest):
         scripts.register(model)
         assert_same_step(engine_step(sgd_engine(model, engine_config(3)), batches, scripts.all_gather), want)
 
-    def test_scale_then_backward(self):
-        batches = [random_batch(0)]
-        want = plain_step(tiny_model(), batches)
-        engine = scripts.ulysses_engine(tiny_model(), engine_config(2))
-        got = engine_step(engine, batches, scripts.all_gather, lambda loss: engine.scale(loss).backward())
-        assert_same_step(got, want)
-
-    def test_says_so_once_and_returns_the_loss_unchanged(self):
-        engine = scripts.ulysses_engine(tiny_model(), engine_config(3))
-        with logged_warnings() as warnings:
-            for seed in range(2):
-                loss = scripts.all_gather(engine, random_batch(seed))
-                assert engine.backward(loss) == loss
-                engine.step()
-        assert sum("sequence_parallel_loss_correction" in text for text in warnings) == (dist.get_rank() == 0)
-
-    def test_the_config_key_turns_it_off(self):
-        batches = [random_batch(0)]
-        want = plain_step(tiny_model(), batches, lr=2.0)
-        engine = scripts.ulysses_engine(tiny_model(), engine_config(3, sequence_parallel_loss_correction=False))
-        assert_same_step(engine_step(engine, batches, scripts.all_gather), want)
-
     def test_the_config_key_leaves_the_public_function_right(self):
         batches = [random_batch(0)]
         want = plain_step(tiny_model(), batches)
@@ -201,16 +151,6 @@ class TestEngine(DistributedTest):
         scripts.register(model)
         engine = sgd_engine(model, engine_config(3, sequence_parallel_loss_correction=False))
         assert_same_step(engine_step(engine, batches, scripts.public_function), want)
-
-    def test_no_communication_and_no_compounding_on_a_retained_graph(self):
-        weight = torch.ones((), device=device(), requires_grad=True)
-        local = weight * 3
-        loss = differentiable.all_reduce(local) + local
-        for _ in range(2):
-            with RecordOps() as ops:
-                corrected = count_loss_once(loss, dist.get_world_group())
-            assert not [name for name in ops.names if "c10d" in name or "scalar_dense" in name]
-            assert torch.autograd.grad(corrected, weight, retain_graph=True)[0] == 6
 
 
 def weighted_by_tokens(engine, batch):

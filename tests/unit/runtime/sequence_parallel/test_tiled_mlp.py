@@ -12,8 +12,8 @@ from torch import nn
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfigError
-from deepspeed.runtime.sequence_parallel.model import SequenceParallelModel
-from deepspeed.runtime.sequence_parallel.tiled_call import TiledCall, recomputed
+from deepspeed.runtime.sequence_parallel.hf.model import SequenceParallelModel
+from deepspeed.runtime.sequence_parallel.memory.tiled_call import TiledCall, recomputed
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, assert_same_update, assert_sharded, device, engine_step, packed_batch,
                          plain_step, random_batch, tiny_model, token_mean)
@@ -119,7 +119,7 @@ class TestOffloadedCheckpoints(DistributedTest):
     @staticmethod
     def make(model):
         engine = scripts.block_engine(model, keys=dict(TILES, offload_checkpoints=True))
-        store = SequenceParallelModel.of(model).savings.offload.store
+        store = SequenceParallelModel.of(model).memory.offload.store
         # A CPU has no other memory, and these tensors are small, so it would leave them where they are.
         store._should_skip = lambda _: False
         store.use_pin_memory = store.use_streams

@@ -14,9 +14,10 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from deepspeed.runtime.hf_internals.attention import Pattern
-from deepspeed.runtime.sequence_parallel import sdpa_backends
-from deepspeed.runtime.sequence_parallel.layout import Layout
-from deepspeed.runtime.sequence_parallel.varlen import VarlenAttention
+from deepspeed.runtime.sequence_parallel.attention import sdpa_backends
+from deepspeed.runtime.sequence_parallel.attention.patterns import key_ranges
+from deepspeed.runtime.sequence_parallel.attention.varlen import VarlenAttention
+from deepspeed.runtime.sequence_parallel.data.documents import make_context
 from deepspeed.verify.oracle import relative_errors
 from unit.common import DistributedTest, gpu_count
 from unit.oracle import (assert_same_step, device, engine_step, packed_batch, padded_batch, plain_step, random_batch,
@@ -58,12 +59,15 @@ def flash_on_the_cpu():
 
 def assert_like_dense(seed, width, dtype, tolerance):
     """Returns whether the kernel could take the case."""
-    layout, pattern, seen = random_case(seed)
-    if (varlen := VarlenAttention.of(*layout.key_ranges(pattern), layout.valid_BS, device())) is None:
+    context, pattern, seen = random_case(seed)
+    if (varlen := VarlenAttention.of(*key_ranges(context, pattern), context.attention_mask, device())) is None:
         return False
     torch.manual_seed(seed)
-    qkv = [torch.randn(2, heads, layout.length, width).to(device(), dtype).requires_grad_() for heads in (4, 2, 2)]
-    seen = (seen & layout.valid_BS[:, None, :, None]).to(device())
+    qkv = [
+        torch.randn(2, heads, context.layout.seq_length, width).to(device(), dtype).requires_grad_()
+        for heads in (4, 2, 2)
+    ]
+    seen = (seen & context.attention_mask[:, None, :, None]).to(device())
     outputs = varlen(qkv, 0.0, 0.3).float(), dense_attention(*(t.float() for t in qkv), seen, 0.3).transpose(1, 2)
     got, want = ([out, *torch.autograd.grad(out.sin().sum(), qkv)] for out in outputs)
     for ours, theirs in zip(got, want, strict=True):
@@ -81,9 +85,9 @@ class TestArguments(DistributedTest):
 
     def test_a_window_across_a_hole_is_left_to_the_tiles(self):
         index = torch.arange(9)[None]
-        layout = Layout(None, index, index, index != 4, index < 0, gaps_split=False)
-        ranges = layout.key_ranges(Pattern("and", [Pattern("causal"), Pattern("behind", 4)]))
-        assert VarlenAttention.of(*ranges, layout.valid_BS, device()) is None
+        context = make_context(None, index, index, index != 4, index < 0, gaps_split=False)
+        ranges = key_ranges(context, Pattern("and", [Pattern("causal"), Pattern("behind", 4)]))
+        assert VarlenAttention.of(*ranges, context.attention_mask, device()) is None
 
     @pytest.mark.parametrize("data", BATCHES)
     @pytest.mark.parametrize("window", [None, 5])

@@ -1,0 +1,66 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The engine's loader, which weights each batch by its share of the labels in one optimizer step."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.distributed import ProcessGroup
+
+from deepspeed import comm as dist
+
+from .batch import BatchSlice
+from .keys import ACCUMULATION_STEP, IGNORE_INDEX, LOSS_WEIGHT, AccumulationStep
+from .loader import LoadedStep, UlyssesSPDataLoaderAdapter
+
+
+class ShardLoader(UlyssesSPDataLoaderAdapter):
+    """What engine.shard_loader returns. It reads all batches of an optimizer step ahead, to count their labels.
+
+    Args:
+        shifts: the model predicts the next token.
+        accumulation_steps: gives their number, which a script may change.
+    """
+
+    _keeps_labels = True
+
+    def __init__(self, dl: Iterable, group: ProcessGroup | None, device: torch.device, *, shifts: bool,
+                 accumulation_steps: Callable[[], int]) -> None:
+        rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        super().__init__(dl, rank, group, size, device, with_other_replicas=True)
+        self._shifts, self._accumulation_steps = shifts, accumulation_steps
+
+    # The engine reaches these two through its training_dataloader.
+    @property
+    def data_sampler(self) -> Any:
+        return self.dl.data_sampler
+
+    @property
+    def post_process_func(self) -> Callable | None:
+        return self.dl.post_process_func
+
+    @post_process_func.setter
+    def post_process_func(self, function: Callable | None) -> None:
+        self.dl.post_process_func = function
+
+    def _widest_sync_group(self) -> ProcessGroup:
+        return dist.get_world_group()
+
+    def _with_weights(self, steps: Iterator[LoadedStep]) -> Iterator[LoadedStep]:
+        replicas = dist.get_world_size() // self.sp_world_size
+        while batches := list(itertools.islice(steps, self._accumulation_steps())):
+            # The engine averages over the replicas and over the accumulation steps.
+            per_token = replicas * self._accumulation_steps() / max(sum(loaded.step.all_tokens
+                                                                        for loaded in batches), 1)
+            for index, loaded in enumerate(batches):
+                inputs, made = loaded.step.slice
+                counted = inputs.get("shift_labels", inputs.get("labels"))
+                labels = -1 if counted is None else int((counted != IGNORE_INDEX).sum())
+                added = {
+                    LOSS_WEIGHT: torch.tensor(per_token * loaded.step.own_tokens, dtype=torch.float32, device="cpu"),
+                    ACCUMULATION_STEP: torch.tensor(AccumulationStep(index, len(batches), labels), device="cpu")
+                }
+                yield loaded._replace(step=loaded.step._replace(slice=BatchSlice({**inputs, **added}, made)))

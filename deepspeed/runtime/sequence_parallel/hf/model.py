@@ -1,0 +1,317 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The forward of one sequence-parallel model: from a slice to its context, through the layers, to its loss."""
+
+import functools
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import torch
+from torch import nn
+from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_leaves
+
+from deepspeed.runtime.hf_internals import attention as hf_attention
+from deepspeed.runtime.hf_internals import checkpointing, models
+from deepspeed.utils.method_patching import MethodPatch, TracedWrapper, Wrapper
+from deepspeed.utils.patching import Handles
+
+from ..attention.strategy import get_attention_strategy
+from ..config import MemoryConfig
+from ..context import SequenceContext, context_of, use_context
+from ..data.inputs import build_context
+from ..data.keys import ACCUMULATION_STEP, LOSS_WEIGHT, AccumulationStep, tokens_of
+from ..data.tags import BatchTag, tag_in
+from ..loss.token_mean import weighted
+from ..memory.optimizations import MemoryOptimizations
+from . import fullgraph, refusals
+from .adapters.installed import ModelAdapters
+from .dispatcher import DISPATCHER
+from .forward_guard import ForwardGuard
+from .loss import ModelLoss, loss_of, with_loss, zero_without_labels
+from .mask import sequence_masks
+from .recomputation import checkpoints_reenter
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_BYPASS = ('With "sequence_parallel" in the config, a training batch must come from engine.shard_loader(loader), '
+           "which slices it and weights its tokens. Call engine(**batch) with all of its keys.")
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """How one model is sequence-parallel.
+
+    Attributes:
+        group: None for a sequence-parallel size of 1, which only weights the loss.
+        loader_only: only a loader's batches are slices. Otherwise any input is one.
+        was_registered: so is any input with shift_labels, as Trainer gives them.
+    """
+    group: ProcessGroup | None
+    loader_only: bool = False
+    was_registered: bool = False
+    disable_in_eval: bool = False
+    allow_token_mixing: bool = False
+    memory: MemoryConfig = MemoryConfig()
+    attention_strategy: str = "ulysses"
+
+
+class SequenceParallelModel:
+    """All changes to one transformers model, from `attach()` to `detach()`.
+
+    Raises:
+        ValueError: if the model cannot be exact on a slice.
+    """
+
+    _attached: "weakref.WeakValueDictionary[int, SequenceParallelModel]" = weakref.WeakValueDictionary()
+
+    def __init__(self, model: "PreTrainedModel", settings: ModelSettings) -> None:
+        self.model, self.settings = model, settings
+        # The model, and those nested in it down to the backbone. A caller may enter at any of them.
+        self._path = models.path_to_backbone(model)
+        self._backbone = self._path[-1]
+        get_attention_strategy(settings.attention_strategy)
+        if settings.group is not None:
+            refusals.refuse_unfit_model(self._path, allow_token_mixing=settings.allow_token_mixing)
+        self.modules = set(model.modules())
+        # The engine that will detach it, and where the latest batch lies in its optimizer step.
+        self.owner: object = None
+        self.accumulation_step: AccumulationStep | None = None
+        # Whether the forward that is running is for a loss of whole sequences, which needs no weight of tokens.
+        self.scores_sequences = False
+        self._parameters = {part: models.forward_parameters(part) for part in self._path}
+        self._checkpointed_layers = checkpointing.layers(self._backbone)
+        self._checked_implementations: set[str | None] = set()
+        self._handles, self._token = Handles(), object()
+        # That of the forward on a slice which is running, if one is.
+        self._loss: ModelLoss | None = None
+        self._is_unsliced = False
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "SequenceParallelModel | None":
+        return cls._attached.get(id(model))
+
+    @classmethod
+    def all(cls) -> list["SequenceParallelModel"]:
+        """In the order in which they were attached."""
+        return list(cls._attached.values())
+
+    def attach(self) -> "SequenceParallelModel":
+        """Takes the place of any earlier one on the model. If it fails, that one stays."""
+        if earlier := self.of(self.model):
+            earlier.detach()
+        try:
+            self._install()
+        except BaseException:
+            self.detach()
+            if earlier:
+                earlier.attach()
+            raise
+        return self
+
+    def _install(self) -> None:
+        self.memory = MemoryOptimizations(self.model, self._backbone, self.settings.memory)
+        self._handles.add(self.memory)
+        self._adapters = ModelAdapters(self._path)
+        self._unfit_for_fullgraph, self._may_mix_tokens = "", False
+        if self.settings.group is not None:
+            self._handles.add(self._adapters, functools.partial(DISPATCHER.release, self._token))
+            self._adapters.install()
+            self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
+            DISPATCHER.acquire(self._token, hf_attention.implementation(self._backbone.config))
+        self.guard = ForwardGuard(self._path, self._forward, self._traced, lambda: self._is_unsliced)
+        self._handles.add(self.guard)
+        if hasattr(type(self.model), "generate"):
+            self._handles.add(MethodPatch(self.model, "generate", self._call_unsliced))
+        self._wrap_loss_function()
+        self._attached[id(self.model)] = self
+        self._handles.add(functools.partial(self._attached.pop, id(self.model), None))
+
+    def detach(self) -> None:
+        self._handles.remove()
+
+    def _wrap_loss_function(self) -> None:
+        """Again before each forward, since a script may set its own at any time."""
+        if models.predicts_next_token(self.model) and not isinstance(original := self.model.loss_function, Wrapper):
+            wrapper = TracedWrapper(lambda: original, self._loss_function, functools.partial(fullgraph.loss, original))
+            self._handles.add(models.swap_loss_function(self.model, wrapper))
+
+    # torch.compile skips these frames, and compiles the model's own forward.
+    @torch.compiler.disable(recursive=False)
+    def _forward(self, part: "PreTrainedModel", forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        """Every call of a model on the path comes here."""
+        if self._is_unsliced or self._loss is not None:
+            return forward(*args, **kwargs)
+        names = self._names_of(part, forward) if args else []
+        inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+        if len(args) > len(names) or tokens_of(inputs) is None:
+            # A subclass with arguments of its own leaves the work to its backbone, which cannot shift labels.
+            if part is not self._backbone and (inputs.get("labels") is None or inputs.get("shift_labels") is not None):
+                return forward(*args, **kwargs)
+            raise ValueError(f"Call a sequence-parallel {type(part).__name__} with input_ids or inputs_embeds, and "
+                             "pass its other arguments by name.")
+
+        tag = tag_in(inputs)
+        weight = self._take_loader_keys(inputs, tag)
+        if self.settings.group is None:
+            run = functools.partial(self._on_one_rank, forward, weight)
+        elif self.is_slice(part, inputs, weight=weight):
+            run = functools.partial(self._on_slice, part, forward, tag, weight)
+        else:
+            return self._on_whole_sequences(forward, inputs)
+        as_dict = inputs.get("return_dict")
+        if getattr(part.config, "return_dict", True) if as_dict is None else as_dict:
+            return run(inputs)
+        output = run({**inputs, "return_dict": True})
+        return output.to_tuple() if hasattr(output, "to_tuple") else output
+
+    @torch.compiler.disable(recursive=False)
+    def _on_slice(self, part: "PreTrainedModel", forward: Callable, tag: BatchTag | None, weight: torch.Tensor | None,
+                  inputs: dict) -> Any:
+        check = self._prepare()
+        context = self._build_context(part, inputs, tag, weight, check)
+        loss = self._make_loss(part, inputs, context)
+        with self.memory.in_forward(inputs), self._running(part, context, loss, check):
+            adapted_forward, adapters = self._adapters.for_call(part, forward)
+            with adapters:
+                output = adapted_forward(**inputs)
+        return self._finish(part, forward, loss, output)
+
+    @torch.compiler.disable
+    def _prepare(self) -> refusals.AttentionCheck | None:
+        """Follows what a script may have changed since the last forward. Returns a check if this one needs it."""
+        self._wrap_loss_function()
+        if self._adapters.refresh():
+            self._checked_implementations.clear()
+            self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
+            self._may_mix_tokens = not self.settings.allow_token_mixing
+        if self._may_mix_tokens:
+            refusals.refuse_token_mixing(self.model)
+            self._may_mix_tokens = False
+        implementation = hf_attention.implementation(self._backbone.config)
+        refusals.refuse_unwrapped_implementation(implementation, type(self.model).__name__)
+        DISPATCHER.acquire(self._token, implementation)
+        return None if implementation in self._checked_implementations else refusals.AttentionCheck()
+
+    @torch.compiler.disable
+    def _build_context(self, part: "PreTrainedModel", inputs: dict, tag: BatchTag | None, weight: torch.Tensor | None,
+                       check: refusals.AttentionCheck | None) -> SequenceContext:
+        assert self.settings.group is not None
+        context = build_context(inputs,
+                                self.settings.group,
+                                tag,
+                                gaps_split=hf_attention.splits_at_gaps(self._backbone, inputs),
+                                is_causal=functools.partial(models.is_causal, self._backbone))
+        refusals.refuse_unfit_batch(part, self._backbone, context)
+        context = replace(context,
+                          loss_weight=weight,
+                          strategy=self.settings.attention_strategy,
+                          attention_observer=check.observe if check else None)
+        context.attach_to(inputs["position_ids"])
+        return context
+
+    @torch.compiler.disable
+    def _make_loss(self, part: "PreTrainedModel", inputs: dict, context: SequenceContext) -> ModelLoss:
+        return ModelLoss(inputs, context, shifts=models.predicts_next_token(part))
+
+    @torch.compiler.disable
+    def _running(self, part: "PreTrainedModel", context: SequenceContext, loss: ModelLoss,
+                 check: refusals.AttentionCheck | None) -> ExitStack:
+        """The block in which the model's layers see `context`."""
+        implementation = hf_attention.implementation(self._backbone.config)
+        with ExitStack() as stack:
+            stack.enter_context(self.guard.guarding())
+            stack.enter_context(use_context(context))
+            stack.enter_context(checkpoints_reenter(self._checkpointed_layers, context))
+            stack.enter_context(sequence_masks(self._path, context, type(part).__name__))
+            if check is not None:
+                stack.push(lambda failed, *_: None if failed else self._checked_implementations.add(implementation))
+                stack.enter_context(check.watching(self._backbone, self._adapters.covered_modules()))
+            self._loss = loss
+            stack.callback(setattr, self, "_loss", None)
+            return stack.pop_all()
+
+    @torch.compiler.disable
+    def _finish(self, part: "PreTrainedModel", forward: Callable, loss: ModelLoss, output: Any) -> Any:
+        refusals.refuse_unfit_output(part, output, may_pool_a_slice=not self.settings.loader_only)
+        return loss.finish(output, forward, type(part).__name__)
+
+    def is_slice(self, part: "PreTrainedModel", inputs: Mapping, *, weight: torch.Tensor | None) -> bool:
+        """Whether `inputs` are one. Raises for a training batch that should be, but is not from the loader."""
+        tag = tag_in(inputs)
+        if (tag and tag.group) or weight is not None or context_of(inputs.get("position_ids")):
+            return True
+        if not self.settings.loader_only:
+            return part.training or not self.settings.disable_in_eval
+        if self.settings.was_registered and inputs.get("shift_labels") is not None:
+            return True
+        if inputs.get("shift_labels") is not None or (part.training and torch.is_grad_enabled()):
+            raise ValueError(_BYPASS)
+        return False
+
+    @torch.compiler.disable
+    def _take_loader_keys(self, inputs: dict, tag: BatchTag | None) -> torch.Tensor | None:
+        """Removes what engine.shard_loader added to `inputs`, and returns the loss's weight."""
+        from_tag = tag.inputs if tag else {}
+        weight, step = (inputs.pop(key, from_tag.get(key)) for key in (LOSS_WEIGHT, ACCUMULATION_STEP))
+        self.accumulation_step = None if step is None else AccumulationStep(*step.tolist())
+        if self.accumulation_step and self.accumulation_step.labels < 0 and inputs.get("labels") is not None:
+            raise ValueError("This batch had no labels when shard_loader padded and weighted it. Have your loader or "
+                             "its collate_fn add them.")
+        return weight
+
+    @torch.compiler.disable
+    def _names_of(self, part: "PreTrainedModel", forward: Callable) -> list[str]:
+        """A forward that is not the class's may take its arguments in another order."""
+        return models.positional_names(forward) or self._parameters[part]
+
+    @torch.compiler.disable(recursive=False)
+    def _on_one_rank(self, forward: Callable, weight: torch.Tensor | None, inputs: dict) -> Any:
+        self._wrap_loss_function()
+        with self.memory.in_forward(inputs):
+            output = self._call_unsliced(forward, **inputs)
+        if weight is None or inputs.get("labels") is None:
+            return output
+        return with_loss(output, weighted(loss_of(output), weight))
+
+    def _on_whole_sequences(self, forward: Callable, inputs: dict) -> Any:
+        output = self._call_unsliced(forward, **inputs)
+        for tensor in tree_leaves(output) if self.settings.loader_only else ():
+            if torch.is_tensor(tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(_refuse_backward)
+        return output
+
+    @torch.compiler.disable(recursive=False)
+    def _call_unsliced(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        before, self._is_unsliced = self._is_unsliced, True
+        try:
+            with use_context(None):
+                return function(*args, **kwargs)
+        finally:
+            self._is_unsliced = before
+
+    def _traced(self, part: "PreTrainedModel", forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        """In the place of _forward under torch.compile(fullgraph=True)."""
+        inputs = {**dict(zip(self._parameters[part], args, strict=False)), **kwargs}
+        if self._loss is not None or self.settings.group is None:
+            # Only a part of the model is compiled, or only the loss is weighted. Both need the host.
+            return self._forward(part, forward, *args, **kwargs)
+        if (self._is_unsliced or fullgraph.TRACE.group is not None or tokens_of(inputs) is None
+                or not self.is_slice(part, inputs, weight=inputs.get(LOSS_WEIGHT))):
+            return forward(*args, **kwargs)
+        is_bypassed = part is not self.model and self.guard.is_replaced(self.model)
+        problem = "a forward that was replaced after registering" if is_bypassed else self._unfit_for_fullgraph
+        return fullgraph.forward_on_slice(self._path, self.settings.group, forward, inputs, problem)
+
+    @torch.compiler.disable(recursive=False)
+    def _loss_function(self, loss_function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        return zero_without_labels(loss_function, self._loss, args, kwargs)
+
+
+def _refuse_backward(_: torch.Tensor) -> NoReturn:
+    raise ValueError(_BYPASS)

@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Applies the config's memory keys to one model."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+import torch
+
+from deepspeed.runtime.hf_internals import models
+from deepspeed.utils.patching import Handles
+
+from ..config import MemoryConfig, tile_tokens
+from .lazy_logits import lazy_head
+from .offloaded_checkpoints import OffloadedCheckpoints
+from .tiled_mlp import tile_mlps
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+
+class MemoryOptimizations:
+    """Installed when it is made, until `remove()`.
+
+    Raises:
+        DeepSpeedConfigError: if the model has nothing that a key could apply to.
+    """
+
+    def __init__(self, model: "PreTrainedModel", backbone: "PreTrainedModel", config: MemoryConfig) -> None:
+        self._model, self._tiled_loss = model, config.tiled_loss
+        self._handles = Handles()
+        self.offload: OffloadedCheckpoints | None = None
+        with self._handles.removed_on_error():
+            if config.tiled_mlp:
+                self._handles.add(*tile_mlps(backbone, tile_tokens(config.tiled_mlp)))
+            if config.offload_checkpoints:
+                self.offload = OffloadedCheckpoints(model)
+                self._handles.add(self.offload)
+
+    def remove(self) -> None:
+        self._handles.remove()
+
+    @torch.compiler.disable
+    def in_forward(self, inputs: dict) -> AbstractContextManager:
+        if self.offload is not None:
+            self.offload.wrap()
+        # Without labels, the logits are what the caller is after.
+        return self.lazy_logits() if self._tiled_loss and inputs.get("labels") is not None else nullcontext()
+
+    @torch.compiler.disable
+    def lazy_logits(self) -> AbstractContextManager:
+        head = self._model.get_output_embeddings() if models.predicts_next_token(self._model) else None
+        return lazy_head(head, tile_tokens(self._tiled_loss)) if isinstance(head, torch.nn.Module) else nullcontext()

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Runs a model's MLPs in tiles, so that their wide activations never exist for a whole slice."""
+
+import functools
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed.runtime.config_input import DeepSpeedConfigError
+from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.zero.hooks import gather_once
+from deepspeed.utils import log_dist_once
+from deepspeed.utils.method_patching import MethodPatch
+
+from .tiled_call import TiledCall, recomputed
+
+_FEWEST_TOKENS = 256
+
+
+def tile_mlps(backbone: nn.Module, tile_tokens: int | None) -> list[MethodPatch]:
+    if not (found := list(models.mlps(backbone))):
+        raise DeepSpeedConfigError(f"sequence_parallel.tiled_mlp is on, but {type(backbone).__name__} has no MLP "
+                                   "that is a module of its own. Turn it off.")
+    return [MethodPatch(mlp, "forward", functools.partial(_forward, mlp, tile_tokens)) for mlp in found]
+
+
+@torch.compiler.disable
+def _forward(mlp: nn.Module, tile_tokens: int | None, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    values = (*args, *kwargs.values())
+    if not all(
+            torch.is_tensor(value) and value.ndim > 1 and value.shape[:-1] == values[0].shape[:-1]
+            for value in values):
+        _warn(mlp, "it takes arguments that are not one vector for each token")
+        return forward(*args, **kwargs)
+    positional, names, hidden = len(args), list(kwargs), values[0]
+
+    def on_tile(*tiles: torch.Tensor) -> torch.Tensor:
+        output = forward(*tiles[:positional], **dict(zip(names, tiles[positional:], strict=True)))
+        if not torch.is_tensor(output) or output.shape[:-1] != tiles[0].shape[:-1]:
+            raise ValueError(f"{type(mlp).__name__} does not return one vector for each token, so it cannot run in "
+                             "tiles. Turn sequence_parallel.tiled_mlp off.")
+        return output
+
+    # With as many tokens as the hidden size, a tile's activations are about the size of the weights.
+    tokens = tile_tokens or max(hidden.shape[-1], _FEWEST_TOKENS)
+    call = TiledCall(mlp,
+                     on_tile,
+                     hidden,
+                     dim=hidden.ndim - 2,
+                     size=max(1, tokens // (hidden.shape[:-2].numel() or 1)))
+
+    def run(*inputs: torch.Tensor) -> torch.Tensor:
+        if torch.is_grad_enabled() and call.sample([*inputs, *call.params]) is None:
+            _warn(mlp, "it uses a trained tensor that is not its own parameter, as with LoRA on fused experts")
+            return on_tile(*inputs)
+        # Even a single tile goes this way: ranks with other lengths must get their gradients in the same order.
+        return recomputed(call, [*inputs, *call.params])
+
+    return gather_once.call(list(mlp.modules())[1:], run, values)
+
+
+def _warn(mlp: nn.Module, cause: str) -> None:
+    log_dist_once(f"{type(mlp).__name__} does not run in tiles, since {cause}.", ranks=[0], level=logging.WARNING)

@@ -1,0 +1,215 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""A LayerAdapter of a user's own, for a layer that mixes tokens outside attention."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+
+from deepspeed.runtime.sequence_parallel.context import current_context
+from deepspeed.runtime.sequence_parallel.hf.adapters import register_layer_adapter, wrap_forward
+from unit.common import DistributedTest
+from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, plain_step, random_batch, tiny_model,
+                         token_mean)
+
+from .scripts import block_engine, shard, through_the_block, ulysses_engine, with_lora
+
+
+class ConvolvedMLP(nn.Module):
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp = mlp
+        self.convolution = nn.Conv1d(mlp.hidden_size, mlp.hidden_size, 3, padding=2)
+
+    def forward(self, hidden):
+        return self.mlp(self.convolution(hidden.mT).mT[:, :hidden.shape[1]])
+
+
+def by_document(context, forward, hidden):
+    whole = context.gather(hidden)
+    documents = whole.flatten(0, 1).split(context.cu_seqlens.diff().tolist())
+    return context.slice(torch.cat([forward(document[None]) for document in documents], 1).view_as(whole))
+
+
+def own_documents(context, forward, hidden):
+    """Calls the layer only for the documents that reach into the slice, so the ranks call it unequally often."""
+    whole, layout = context.gather(hidden), context.layout
+    bounds = context.cu_seqlens.tolist()
+    parts = [
+        forward(whole[:, start:end]) if start < layout.start + layout.slice_length and end > layout.start else
+        whole[:, start:end] for start, end in zip(bounds, bounds[1:], strict=False)
+    ]
+    return context.slice(torch.cat(parts, 1))
+
+
+class Adapter:
+
+    def __init__(self, on_slice=by_document):
+        self.on_slice = on_slice
+
+    def matches(self, module):
+        return isinstance(module, ConvolvedMLP)
+
+    def install(self, module):
+        return wrap_forward(module, self.on_slice)
+
+
+@contextlib.contextmanager
+def registered(adapter):
+    handle = register_layer_adapter(adapter)
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def build(change=None):
+    model = tiny_model("llama")
+    for layer in model.model.layers:
+        layer.mlp = ConvolvedMLP(layer.mlp)
+    return (change and change(model)) or model
+
+
+def each_document_alone(model, batch):
+    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:].tolist()
+    parts = {key: value.flatten()[None].tensor_split(starts, 1) for key, value in batch.items()}
+    return token_mean(model, [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)])
+
+
+def assert_exact(engine, batch, change=None):
+    want = plain_step(build(change), [batch], each_document_alone)
+    assert_same_step(engine_step(engine, [batch], through_the_block), want)
+
+
+def with_checkpoints(model, reentrant=False):
+    model.gradient_checkpointing_enable(dict(use_reentrant=reentrant))
+
+
+def with_checkpoint_wrappers(model):
+    model.model.layers = nn.ModuleList(map(checkpoint_wrapper, model.model.layers))
+
+
+def with_checkpointed_forwards(model):
+    for layer in model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+class TestOwnAdapter(DistributedTest):
+    world_size = 2
+    reuse_dist_env = True
+
+    @pytest.mark.parametrize("change", [
+        None, with_checkpoints,
+        functools.partial(with_checkpoints, reentrant=True), with_checkpoint_wrappers,
+        functools.partial(with_lora, target_modules=["up_proj", "q_proj"])
+    ],
+                             ids=["plain", "checkpoints", "reentrant", "checkpoint_wrapper", "lora"])
+    def test_packed_documents_are_exact(self, change):
+        with registered(Adapter()):
+            assert_exact(block_engine(build(change)), packed_batch(0, [5, 9, 9], [13, 10]), change)
+
+    def test_without_it_the_model_is_refused(self):
+        with pytest.raises(ValueError, match="ConvolvedMLP.*register a LayerAdapter"):
+            block_engine(build())
+
+    @pytest.mark.parametrize("change", [None, with_checkpoints], ids=["plain", "checkpoints"])
+    def test_ranks_may_call_the_layer_unequally_often(self, change):
+        with registered(Adapter(own_documents)):
+            assert_exact(block_engine(build(change)), packed_batch(0, [3, 4, 3, 14]), change)
+
+    def test_a_recomputation_gets_the_context_of_its_own_forward(self):
+        batches = [packed_batch(0, [5, 19]), packed_batch(1, [14, 4, 6])]
+
+        def two_forwards(loss_of):
+            return lambda model, _: sum(loss_of(model, batch) for batch in batches)
+
+        want = plain_step(build(), [None], two_forwards(each_document_alone))
+        with registered(Adapter()):
+            engine = block_engine(build(with_checkpoints), stage=1)
+            assert_same_step(engine_step(engine, [None], two_forwards(through_the_block)), want)
+
+    def test_a_forward_that_is_replaced_later_is_adapted_again(self):
+        with registered(Adapter()):
+            engine = block_engine(build())
+            for layer in engine.module.model.layers:
+                layer.mlp.forward = functools.partial(ConvolvedMLP.forward, layer.mlp)
+            assert_exact(engine, packed_batch(0, [5, 19]))
+
+    def test_what_the_context_says(self):
+        seen = []
+
+        def record(context, forward, hidden):
+            seen.append(context)
+            assert current_context() is context
+            return by_document(context, forward, hidden)
+
+        with registered(Adapter(record)):
+            through_the_block(block_engine(build()), packed_batch(0, [5, 9, 9], [13, 10]))
+        first, second = seen
+        assert first is second and current_context() is None
+        assert first.cu_seqlens.tolist() == [0, 5, 14, 24, 37, 48]
+        assert first.attention_mask.sum(1).tolist() == [23, 23]
+        assert (first.layout.seq_length, first.layout.start) == (24, 12 * torch.distributed.get_rank())
+        with pytest.raises(AttributeError):
+            first.cu_seqlens = None
+
+    def test_whole_sequences_pass_it_by(self):
+        ids = random_batch(0)["input_ids"]
+        with registered(Adapter(None)), torch.no_grad():
+            engine = block_engine(build())
+            engine.eval()
+            torch.testing.assert_close(engine(input_ids=ids).logits, build().to(device())(input_ids=ids).logits)
+
+    def test_destroy_takes_it_off_the_layers(self):
+        model = build()
+        with registered(Adapter()):
+            engine = block_engine(model, stage=1)
+            assert "forward" in vars(model.model.layers[0].mlp)
+            engine.destroy()
+        assert not [name for name, module in model.named_modules() if "forward" in vars(module)]
+
+    def test_once_it_is_removed_the_model_is_refused(self):
+        with registered(Adapter()):
+            engine = block_engine(build())
+        # A script may catch the error and go on.
+        for _ in range(2):
+            with pytest.raises(ValueError, match="register a LayerAdapter"):
+                through_the_block(engine, random_batch(0))
+
+    def test_a_checkpoint_that_hides_the_batch_is_refused(self):
+        with registered(Adapter()):
+            engine = block_engine(build(with_checkpointed_forwards), stage=1)
+            with pytest.raises(RuntimeError, match="Checkpoint whole decoder layers"):
+                engine.backward(through_the_block(engine, random_batch(0)))
+
+    def test_forwards_may_be_checkpointed_after_initialize(self):
+        with registered(Adapter()):
+            engine = block_engine(build())
+            with_checkpointed_forwards(engine.module)
+            assert_exact(engine, packed_batch(0, [5, 19]))
+
+    def test_an_install_that_returns_no_handle(self):
+        adapter, model = Adapter(), build()
+        adapter.install = lambda module: None
+        with registered(adapter), pytest.raises(TypeError, match="Adapter.install must return a handle"):
+            block_engine(model)
+        assert "forward" not in vars(model)
+
+    def test_one_graph_is_refused_by_the_name_of_the_adapter(self):
+        with registered(Adapter()):
+            engine = ulysses_engine(build(), engine_config(0))
+            with pytest.raises(Exception, match="needs the adapter Adapter"):
+                torch.compile(engine.module, backend="eager", fullgraph=True)(**shard(random_batch(0)))
+
+
+@pytest.mark.parametrize("adapter", [Adapter, object()], ids=["a class", "no methods"])
+def test_what_is_no_adapter_is_refused(adapter):
+    with pytest.raises(TypeError, match="needs an instance with the methods"):
+        register_layer_adapter(adapter)
