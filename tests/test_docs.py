@@ -20,11 +20,13 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.config import DeepSpeedConfig
-from deepspeed.runtime.sequence_parallel import ulysses_sp
+from deepspeed.runtime.sequence_parallel import attention, ulysses_sp
 from deepspeed.runtime.sequence_parallel.config import read_sequence_parallel_config
+from deepspeed.runtime.sequence_parallel.hf import adapters
 from deepspeed.verify import cli
 from unit.common import DistributedTest, choose_backend, real_gpu_count
-from unit.oracle import (assert_sharded, device, engine_config, random_batch, saved, tiny_model, whole_weights)
+from unit.oracle import (assert_same_step, assert_sharded, device, engine_config, engine_step, plain_step,
+                         random_batch, saved, tiny_model, whole_weights)
 from unit.ranks import free_port
 from unit.runtime.sequence_parallel import scripts
 from unit.util import let_accelerate_see_the_ranks, logged_warnings
@@ -140,10 +142,27 @@ def zero_init(run):
     assert not weights["head.bias"].any() and weights["head.weight"].abs().max() > 8**-0.5
 
 
+def adapter(run):
+    handle = run()["handle"]
+    try:
+        assert run()["error"] < 1e-5
+    finally:
+        handle.remove()
+
+
+def strategy(run):
+    run()
+    batches = [random_batch(0)]
+    engine = scripts.block_engine(tiny_model(), keys=dict(attention_strategy="gather"))
+    assert_same_step(engine_step(engine, batches, scripts.through_the_block), plain_step(tiny_model(), batches))
+
+
 # For each section that has Python, a function that runs its blocks and checks what they did.
 CHECKS = {
     "README.md#deepspeed-patched-for-long-sequences": trains_and_saves,
     "CONTRIBUTING.md#multi-rank-tests": lambda run: run()["TestStage3"]().test_one_step(),
+    "architecture.md#add-a-model-family": adapter,
+    "architecture.md#add-an-attention-strategy": strategy,
     "loading.md#load-a-checkpoint": loads_in_shards,
     "loading.md#build-your-own-modules": zero_init,
     "long-sequences.md#the-training-loop": training_loop,
@@ -261,6 +280,16 @@ def test_the_paths_and_make_targets_in_the_manual_exist():
     assert targets <= set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.MULTILINE))
 
 
+def test_the_architecture_names_files_and_functions_that_exist():
+    text = PAGES["architecture.md"].read_text(encoding="utf-8")
+    roots = [Path(ulysses_sp.__file__).parent, Path(deepspeed.__file__).parent, ROOT]
+    paths = set(re.findall(r"(?<![\w/])(?:\w+/)+(?:\w+\.py|(?=`))", text))
+    assert paths and not [path for path in paths if not any((root / path).exists() for root in roots)]
+    places = re.findall(r"`(?:\w+\.)?(\w+)` in `([\w/]+\.py)`", text)
+    assert places and all(
+        re.search(rf"(def|class) {name}\b", (roots[0] / path).read_text("utf-8")) for name, path in places)
+
+
 def test_the_readme_has_only_figures_of_the_benchmarks():
     headline, measured = (set(re.findall(r"\d+(?:[.,]\d+)*", text))
                           for text in (SECTIONS["README.md#figures"], without_code(PAGES["benchmarks.md"])))
@@ -295,7 +324,8 @@ def test_the_counts_of_differences_are_those_of_the_tables(page):
     deepspeed.sequence_parallel_loss, deepspeed.sequence_parallel_log_probs, deepspeed.DeepSpeedEngine.save_checkpoint,
     deepspeed.DeepSpeedEngine.load_checkpoint, deepspeed.DeepSpeedEngine.save_16bit_model,
     ulysses_sp.UlyssesSPAttentionHF.register_with_transformers, ulysses_sp.UlyssesSPDataLoaderAdapter,
-    ulysses_sp.sequence_tiled_compute
+    ulysses_sp.sequence_tiled_compute, adapters.register_layer_adapter, adapters.wrap_forward,
+    attention.register_attention_strategy, attention.AttentionStrategy.attend
 ])
 def test_the_reference_has_the_real_signature(function):
     text = "".join(blocks(PAGES["reference.md"].read_text(encoding="utf-8"), "text"))
@@ -320,7 +350,12 @@ def test_the_reference_has_each_sequence_parallel_key_and_its_default():
         read_sequence_parallel_config({"sequence_parallel": {}})
     assert stated.keys() == set(re.findall(r"\w+", str(error.value).split("Its other keys are")[1]))
     defaults = {key: json.loads(value) for key, value in stated.items()}
-    assert read_sequence_parallel_config({"sequence_parallel": {"size": 2, **defaults}}) == read_sequence_parallel_config({"sequence_parallel": {"size": 2}})
+    assert read_sequence_parallel_config({"sequence_parallel": {
+        "size": 2,
+        **defaults
+    }}) == read_sequence_parallel_config({"sequence_parallel": {
+        "size": 2
+    }})
 
 
 def test_the_reference_has_each_option_of_ds_verify(capsys):

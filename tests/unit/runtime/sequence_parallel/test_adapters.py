@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from deepspeed.runtime.sequence_parallel.context import current_context
 from deepspeed.runtime.sequence_parallel.hf.adapters import register_layer_adapter, wrap_forward
 from unit.common import DistributedTest
-from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, plain_step, random_batch, tiny_model,
-                         token_mean)
+from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, plain_step, random_batch,
+                         tiny_model, token_mean)
 
 from .scripts import block_engine, shard, through_the_block, ulysses_engine, with_lora
 
@@ -43,8 +43,9 @@ def own_documents(context, forward, hidden):
     whole, layout = context.gather(hidden), context.layout
     bounds = context.cu_seqlens.tolist()
     parts = [
-        forward(whole[:, start:end]) if start < layout.start + layout.slice_length and end > layout.start else
-        whole[:, start:end] for start, end in zip(bounds, bounds[1:], strict=False)
+        forward(whole[:, start:end])
+        if start < layout.start + layout.slice_length and end > layout.start else whole[:, start:end]
+        for start, end in zip(bounds, bounds[1:], strict=False)
     ]
     return context.slice(torch.cat(parts, 1))
 

@@ -16,6 +16,7 @@ from deepspeed.sequence.layer import DistributedAttention
 from unit.common import DistributedTest
 from unit.oracle import (VOCABULARY, assert_same_step, device, engine_config, engine_step, plain_step, random_batch,
                          sgd_engine, tiny_model)
+from unit.util import RecordOps
 
 from . import scripts
 

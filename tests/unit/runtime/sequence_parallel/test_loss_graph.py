@@ -13,8 +13,8 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from unit.common import DistributedTest
-from unit.oracle import (assert_same_step, assert_same_update, device, engine_config, engine_step, model_loss,
-                         plain_step, random_batch, sgd_engine, tiny_model)
+from unit.oracle import (assert_same_step, assert_same_update, engine_config, engine_step, model_loss, plain_step,
+                         random_batch, sgd_engine, tiny_model)
 from unit.util import logged_warnings
 
 from . import scripts
