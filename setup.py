@@ -9,7 +9,6 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import setuptools
 
@@ -28,6 +27,7 @@ setup = setuptools.setup
 
 
 def setup_as_fork(**arguments: Any) -> None:
+    """Stands in for setuptools.setup while the release's setup.py runs, and gives it the fork's metadata."""
     arguments["extras_require"].update(EXTRAS)
     arguments["install_requires"] = [
         TORCH if requirement.startswith("torch>") else requirement for requirement in arguments["install_requires"]
@@ -47,6 +47,7 @@ def setup_as_fork(**arguments: Any) -> None:
 
 
 def build(fork: Fork) -> None:
+    """Assemble the tree, and run its setup.py with this process's arguments."""
     try:
         fork.assemble()
     except ForkError as error:
@@ -55,10 +56,12 @@ def build(fork: Fork) -> None:
     sys.path.insert(0, str(fork.tree))
     start = os.getcwd()
     os.chdir(fork.tree)
+    # By hand, since deepspeed.utils.patching cannot be imported before the package is built.
+    vars(setuptools)["setup"] = setup_as_fork
     try:
-        with mock.patch.object(setuptools, "setup", setup_as_fork):
-            runpy.run_path("setup.py", run_name="__main__")
+        runpy.run_path("setup.py", run_name="__main__")
     finally:
+        vars(setuptools)["setup"] = setup
         os.chdir(start)
 
 

@@ -16,16 +16,15 @@ import textwrap
 import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from deepspeed.verify.checks import verify
-from deepspeed.verify.ranks import Ranks
+from deepspeed.verify.ranks import RankPool
 from deepspeed.verify.report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check
 from deepspeed.verify.settings import make_settings
-from deepspeed.verify.small_model import describe
+from deepspeed.verify.small_model import describe_error
 
 CONFIG = {"zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 2, "tiled_mlp": True}}
 # Default configs leave these off, and real checkpoints or scripts turn them on.
@@ -74,7 +73,8 @@ that was not built small is not known to be right or wrong. Run `ds_verify` on a
 """
 
 
-def default_config(model_type: str) -> Any:
+def default_config(model_type: str) -> transformers.PretrainedConfig:
+    """transformers' defaults for the type, with what they lack filled in."""
     config = transformers.CONFIG_MAPPING[model_type](**copy.deepcopy(MISSING.get(model_type, {})))
     for part in (config, config.get_text_config()):
         vars(part).update({key: value for key, value in SWITCHES.items() if key in vars(part)})
@@ -84,11 +84,12 @@ def default_config(model_type: str) -> Any:
     return config
 
 
-def worst_check(model_type: str, ranks: Ranks) -> Check:
+def worst_check(model_type: str, ranks: RankPool) -> Check:
+    """The check that decides the type's result. A model that refuses tiled MLPs is tried without."""
     try:
         config = default_config(model_type)
     except Exception as error:
-        return Check("build", UNBUILT, reason=f"It has no default config. {describe(error)}")
+        return Check("build", UNBUILT, reason=f"It has no default config. {describe_error(error)}")
     report = verify(config, make_settings(CONFIG, 2, None), ranks)
     if any("tiled_mlp" in (check.reason or "") for check in report.checks):
         report = verify(config, make_settings({**CONFIG, "sequence_parallel": {"size": 2}}, 2, None), ranks)
@@ -96,7 +97,7 @@ def worst_check(model_type: str, ranks: Ranks) -> Check:
 
 
 def cause(model_type: str, check: Check) -> str:
-    """Its first statement, without the names in which models differ."""
+    """The first statement of the check's reason, without the names in which models differ."""
     text = (check.reason or "").replace(f"Plain PyTorch fails on a small {model_type} model. ", "")
     text = re.sub(r"^(CannotBuild|.*Class validation error for validator \S+): ", "", text)
     if check.result == REFUSED:
@@ -105,6 +106,7 @@ def cause(model_type: str, check: Check) -> str:
 
 
 def page(checks: dict[str, Check], backend: str) -> str:
+    """The Markdown page, with the types grouped by result and cause."""
     counts = Counter(check.result for check in checks.values())
     largest = max((check.error or 0 for check in checks.values() if check.result == EXACT), default=0)
     groups = defaultdict(list)
@@ -132,7 +134,7 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     kept = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     checks = {model_type: Check(**values) for model_type, values in kept.items()}
-    with Ranks(2) as ranks:
+    with RankPool(2) as ranks:
         for model_type in (name for name in options.model_types if name not in checks):
             check = checks[model_type] = worst_check(model_type, ranks)
             detail = check.reason or f"{check.name} {check.error:.0e} {check.worst_parameter}"

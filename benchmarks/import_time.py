@@ -14,6 +14,7 @@ RUNS = 11
 
 
 def seconds(tree: str) -> float:
+    """The time of one import from `tree`, in a new process."""
     environment = dict(os.environ, PYTHONPATH=os.path.abspath(tree), PYTHONDONTWRITEBYTECODE="")
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=tree, env=environment, text=True)
     return float(output.split()[-1])

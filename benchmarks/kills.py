@@ -19,11 +19,16 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
-from side_by_side import FORK, RELEASE, preload_fork, print_table, run, start
+from side_by_side import FORK, RELEASE, preload_fork, run, start
+from result_tables import print_table
+
+if TYPE_CHECKING:
+    # Each rank imports it later, from the fork or from the release.
+    from deepspeed import DeepSpeedEngine
 
 RANKS = 2
 CONFIG = transformers.Qwen2Config(vocab_size=2000,
@@ -34,7 +39,8 @@ CONFIG = transformers.Qwen2Config(vocab_size=2000,
                                   num_key_value_heads=4)
 
 
-def make_engine() -> Any:
+def make_engine() -> "DeepSpeedEngine":
+    """A small model under ZeRO-3 with one frozen parameter. Collective."""
     import deepspeed
     model = transformers.Qwen2ForCausalLM(CONFIG)
     model.model.embed_tokens.requires_grad_(False)
@@ -54,8 +60,8 @@ def keep_saving(folder: Path, first_step: int, is_release: bool) -> None:
     with open(folder / "journal", "a", buffering=1) as journal:
         for step in range(first_step, first_step + 1000):
             engine.global_steps = step
-            for tensor in (*engine.optimizer.fp32_partitioned_groups_flat, *(p.ds_tensor
-                                                                             for p in engine.parameters())):
+            shards = [vars(param)["ds_tensor"] for param in engine.parameters()]
+            for tensor in (*engine.optimizer.fp32_partitioned_groups_flat, *shards):
                 tensor.data.fill_(step)
             for kind, save in saves.items():
                 for event in ("begin", "end"):
@@ -66,6 +72,7 @@ def keep_saving(folder: Path, first_step: int, is_release: bool) -> None:
 
 
 def checkpoint_steps(folder: Path) -> set[float]:
+    """The steps that the checkpoint's counter and weights are from: one, if it is whole. Collective."""
     import deepspeed
     engine = make_engine()
     engine.load_checkpoint(folder / "checkpoint")
@@ -73,17 +80,19 @@ def checkpoint_steps(folder: Path) -> set[float]:
         return {engine.global_steps, *steps_of(engine)}
 
 
-def steps_of(model: Any) -> set[float]:
+def steps_of(model: torch.nn.Module) -> set[float]:
+    """The lowest and highest value of each parameter, which are numbers of steps."""
     return {bound.item() for param in model.parameters() for bound in param.aminmax()}
 
 
 def events(folder: Path) -> list[list[str]]:
+    """The journal's whole lines: begin or end, the kind of save, and the step."""
     path = folder / "journal"
     return [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def kill_one(package: Path, folder: Path, number: int, chance: random.Random) -> str:
-    """Returns which save was under way."""
+def kill_one(package: Path, folder: Path, number: int, rng: random.Random) -> str:
+    """Start saving, and kill the ranks at a random moment. Returns which save was under way."""
     processes, _ = start(package, RANKS, keep_saving, folder, 1000 * number, package == RELEASE)
     try:
         # Two full rounds come first, whose second is timed.
@@ -94,10 +103,10 @@ def kill_one(package: Path, folder: Path, number: int, chance: random.Random) ->
                     raise RuntimeError("A rank has failed before it was killed.")
                 time.sleep(0.001)
             times.append(time.perf_counter())
-        time.sleep(chance.uniform(0, 2 * (times[1] - times[0])))
+        time.sleep(rng.uniform(0, 2 * (times[1] - times[0])))
         # A launcher takes a moment to stop the others.
-        chance.choice(processes).kill()
-        time.sleep(chance.choice([0, 0.01, 0.2]))
+        rng.choice(processes).kill()
+        time.sleep(rng.choice([0, 0.01, 0.2]))
     finally:
         for process in processes:
             process.kill()
@@ -106,6 +115,7 @@ def kill_one(package: Path, folder: Path, number: int, chance: random.Random) ->
 
 
 def outcome(package: Path, folder: Path, kind: str) -> str:
+    """What the last save of this kind loads as: "old", "new", "unreadable" or "wrong"."""
     try:
         if kind == "checkpoint":
             steps = run(package, RANKS, checkpoint_steps, folder, timeout=30)
@@ -126,7 +136,7 @@ def main() -> None:
     options = parser.parse_args()
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
     transformers.logging.disable_progress_bar()
-    package, chance = RELEASE if options.release else FORK, random.Random(options.seed)
+    package, rng = RELEASE if options.release else FORK, random.Random(options.seed)
     if package == FORK:
         preload_fork()
     counts: collections.Counter = collections.Counter()
@@ -134,7 +144,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for number in range(1, options.kills + 1):
-            interrupted = kill_one(package, folder, number, chance)
+            interrupted = kill_one(package, folder, number, rng)
             results = {kind: outcome(package, folder, kind) for kind in kinds}
             faults = [result for result in results.values() if result in outcomes[2:]]
             counts[interrupted, faults[0] if faults else results[interrupted]] += 1

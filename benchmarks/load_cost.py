@@ -11,38 +11,44 @@ traffic on the loopback interface, so it misses NCCL's. The file is in the page 
 
 import argparse
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
-from side_by_side import FORK, RELEASE, cost, medians, print_table, run, write_model
+from side_by_side import FORK, RELEASE, cost, medians, run, write_model
+from result_tables import print_table
 
 CONFIG = dict(train_micro_batch_size_per_gpu=1, bf16=dict(enabled=True), zero_optimization=dict(stage=3))
 
 
-def from_pretrained(folder: Path) -> Any:
+def from_pretrained(folder: Path) -> transformers.PreTrainedModel:
+    """The model in bf16, on transformers 4 or 5."""
     key = "torch_dtype" if transformers.__version__.startswith("4.") else "dtype"
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **{key: torch.bfloat16})
 
 
-def with_hf_config(folder: Path) -> Any:
+def with_hf_config(folder: Path) -> tuple:
+    """transformers' own ZeRO-3 route, which lasts while its config object lives."""
     config = transformers.integrations.HfDeepSpeedConfig(CONFIG)
     return from_pretrained(folder), config
 
 
-def then_initialize(folder: Path) -> Any:
+def then_initialize(folder: Path) -> tuple:
+    """Each rank loads the whole model, and the engine shards it."""
     import deepspeed
     return deepspeed.initialize(model=from_pretrained(folder), config=CONFIG)
 
 
-def in_zero_init(folder: Path) -> Any:
+def in_zero_init(folder: Path) -> transformers.PreTrainedModel:
+    """from_pretrained inside zero.Init."""
     import deepspeed
     with deepspeed.zero.Init(config_dict_or_path=CONFIG):
         return from_pretrained(folder)
 
 
-def with_fsdp2(folder: Path) -> Any:
+def with_fsdp2(folder: Path) -> transformers.PreTrainedModel:
+    """torch's own sharded load."""
     from torch.distributed import checkpoint, fsdp
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
@@ -53,7 +59,8 @@ def with_fsdp2(folder: Path) -> Any:
     return model
 
 
-def bytes_only(folder: Path) -> Any:
+def bytes_only(folder: Path) -> list[torch.Tensor]:
+    """The floor: each rank reads its share of the bytes."""
     parts = []
     for path in folder.glob("*.safetensors"):
         parts.append(torch.empty(path.stat().st_size // torch.distributed.get_world_size(), dtype=torch.uint8))
@@ -75,7 +82,8 @@ WAYS = {
 }
 
 
-def measure(way: Any, folder: Path) -> dict[str, float]:
+def measure(way: Callable[[Path], object], folder: Path) -> dict[str, float]:
+    """The cost of one way, on each rank. Collective."""
     import torch.distributed.checkpoint  # noqa: F401
     from transformers.integrations import HfDeepSpeedConfig  # noqa: F401
     with cost() as figures:
@@ -85,6 +93,7 @@ def measure(way: Any, folder: Path) -> dict[str, float]:
 
 
 def compare(names: list[str], scale: int, world_sizes: list[int], repeats: int, kind: str = "") -> None:
+    """Print a table of the ways in `names` for each world size. `scale` and `kind` are write_model's."""
     with tempfile.TemporaryDirectory() as temporary:
         size = write_model(folder := Path(temporary), scale, kind)
         for ranks in world_sizes:

@@ -14,13 +14,15 @@ import os
 import statistics
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import side_by_side
-from side_by_side import FORK, RELEASE, cost, print_table
+from side_by_side import FORK, RELEASE, cost
+from result_tables import print_table
 from training_steps import Job, prepare
 
 MIB = 2**20
@@ -36,7 +38,7 @@ MODEL = dict(hidden_size=2048, intermediate_size=8192, num_hidden_layers=8, num_
 LONGER = 2 if GPU else 1
 # ZeRO-3 records its order of modules in the first steps.
 WARM_UP = 2
-# Words, tokens and documents.
+# Vocabulary size, tokens and documents.
 CASES = ((32000, 4096, 1), (4096, 4096, 1), (32000, 8192, 8), (4096, 8192, 8))
 TINY = dict(hidden_size=64, intermediate_size=96, num_hidden_layers=4, num_attention_heads=4)
 NAMES = {
@@ -48,14 +50,17 @@ NAMES = {
 
 
 def package_and_ranks(way: str, ranks: int) -> tuple[Path, int]:
+    """The tree that this way imports, and how many ranks it runs on."""
     return FORK if way == "fork" else RELEASE, 1 if way == "plain" else ranks
 
 
-def run(job: Job, ranks: int, function: Any) -> Any:
+def run(job: Job, ranks: int, function: Callable[[Job], object]) -> Any:
+    """What `function(job)` returns on rank 0 of new ranks."""
     return side_by_side.run(*package_and_ranks(job.way, ranks), function, job, timeout=3600)
 
 
 def first_step(job: Job) -> dict[str, float]:
+    """The peak memory of the first step, and the collectives and bytes of the second. Collective."""
     step = prepare(job)
     with cost() as figures:
         step()
@@ -69,6 +74,7 @@ def first_step(job: Job) -> dict[str, float]:
 
 
 def peak(job: Job) -> float:
+    """The bytes that one step adds on the worst rank. Collective."""
     # Freed tensors go back to the system at once, so that resident memory follows live memory as on a GPU.
     ctypes.CDLL(None).mallopt(-3, 2**16)
     step = prepare(job)
@@ -78,7 +84,8 @@ def peak(job: Job) -> float:
 
 
 def step_table(options: argparse.Namespace) -> None:
-    print("One step at 4,096 tokens: 65,536 words, 64 features, 4 layers, no ZeRO\n")
+    """Print the collectives, memory and traffic of one step."""
+    print("One step at 4,096 tokens: vocabulary 65,536, hidden size 64, 4 layers, no ZeRO\n")
     runs: dict[str, list] = {"release": [], "fork": []}
     for _ in range(options.repeats):
         for way, results in runs.items():
@@ -92,7 +99,9 @@ def step_table(options: argparse.Namespace) -> None:
 
 
 def length_table(options: argparse.Namespace) -> None:
-    print(f"The longest sequence whose step adds at most {options.cap:,} MiB: 151,936 words, activation checkpoints\n")
+    """Print the longest sequence that fits under --cap, doubling the length until it is passed."""
+    print(f"The longest sequence whose step adds at most {options.cap:,} MiB: vocabulary 151,936, "
+          "activation checkpoints\n")
     curves: dict[str, dict[int, float]] = {way: {} for way in NAMES}
     length = 256
     while length <= options.longest:
@@ -112,7 +121,7 @@ def length_table(options: argparse.Namespace) -> None:
 
 
 def crossing(curve: dict[int, float], cap: float) -> float:
-    """On the line through the last two lengths."""
+    """The length at which memory reaches `cap`, on the line through the last two lengths."""
     if len(curve) < 2:
         return 0
     (short, low), (long, high) = list(curve.items())[-2:]
@@ -120,6 +129,7 @@ def crossing(curve: dict[int, float], cap: float) -> float:
 
 
 def plot(curves: dict[str, dict[int, float]], cap: float, path: Path) -> None:
+    """Draw each way's MiB against length."""
     from matplotlib import pyplot, ticker
 
     pyplot.rcParams["svg.fonttype"] = "none"
@@ -138,12 +148,13 @@ def plot(curves: dict[str, dict[int, float]], cap: float, path: Path) -> None:
 
 
 def speed_table(options: argparse.Namespace) -> None:
+    """Print the time of a step and the scaling efficiency."""
     print("Seconds for a step under ZeRO-3, with the lowest and highest ratio of a round\n")
     rows = []
-    for words, length, documents in CASES:
+    for vocab_size, length, documents in CASES:
         # With packed documents, plain PyTorch builds a mask of every pair, which is no measure of scaling.
         jobs = [
-            Job(way, dict(MODEL, vocab_size=words), length * LONGER, documents)
+            Job(way, dict(MODEL, vocab_size=vocab_size), length * LONGER, documents)
             for way in ("plain", "release", "fork")[documents > 1:]
         ]
         contestants = {job.way: (*package_and_ranks(job.way, options.ranks), prepare, job) for job in jobs}
@@ -160,7 +171,7 @@ def speed_table(options: argparse.Namespace) -> None:
                            for a, b in zip(times[slow], times[fast], strict=True)]) if slow in times else ""
 
         rows.append([
-            f"{length * LONGER:,} tokens in {documents}, {words:,} words",
+            f"{length * LONGER:,} tokens in {documents}, vocabulary {vocab_size:,}",
             *(f"{statistics.median(times[way]):.2f}" if way in times else "" for way in ("plain", "release", "fork")),
             ratio("plain", "apart"),
             ratio("plain", "release", options.ranks),
@@ -174,6 +185,7 @@ def speed_table(options: argparse.Namespace) -> None:
 
 
 def spread(values: list[float]) -> str:
+    """The median, with the lowest and highest value."""
     return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 

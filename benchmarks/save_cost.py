@@ -19,7 +19,8 @@ from pathlib import Path
 
 import torch
 import transformers
-from side_by_side import FORK, RELEASE, cost, medians, print_table, run, write_model
+from side_by_side import FORK, RELEASE, cost, medians, run, write_model
+from result_tables import print_table
 
 CONFIG = dict(train_micro_batch_size_per_gpu=1,
               bf16=dict(enabled=True),
@@ -34,6 +35,7 @@ WAYS = {
 
 
 def measure(method: str, source: Path, folder: Path) -> dict[str, float]:
+    """The cost of the engine's `method`, for the model in `source`. Collective."""
     import deepspeed
     keep = transformers.integrations.HfDeepSpeedConfig(CONFIG)
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
@@ -50,6 +52,7 @@ def measure(method: str, source: Path, folder: Path) -> dict[str, float]:
 
 
 def release_free_memory() -> None:
+    """Give freed memory back to the system, where the C library can."""
     gc.collect()
     getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 

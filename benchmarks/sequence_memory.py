@@ -23,8 +23,9 @@ from torch.profiler import ProfilerActivity, profile
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from result_tables import print_header, print_row
 
-MOST_GROWTH = 2.0
+MAX_GROWTH = 2.0
 SIZES = dict(vocab_size=128,
              hidden_size=64,
              intermediate_size=128,
@@ -46,6 +47,7 @@ CASES: dict[str, tuple[str, dict]] = {
 
 
 def make_batch(case: str, length: int) -> dict:
+    """A [1, length] batch that is packed, padded or has a hole, as the name of `case` says."""
     ids, index = torch.randint(128, (1, length)), torch.arange(length)[None]
     batch = dict(input_ids=ids, labels=ids, position_ids=index % (length // 8 + 1) if "packed" in case else index)
     if "padded" in case:
@@ -55,7 +57,8 @@ def make_batch(case: str, length: int) -> dict:
     return batch
 
 
-def peak_bytes(engine: Any, batch: dict) -> int:
+def peak_bytes(engine: deepspeed.DeepSpeedEngine, batch: dict) -> int:
+    """The peak tensor memory of forward and backward on the worst rank. Collective."""
     accelerator = get_accelerator()
     (mine, ) = engine.shard_loader([batch] if dist.get_rank() == 0 else [])
     if accelerator.device_name() == "cpu":
@@ -75,11 +78,6 @@ def peak_bytes(engine: Any, batch: dict) -> int:
     return max(peaks)
 
 
-def print_row(*cells: str) -> None:
-    if dist.get_rank() == 0:
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[4000, 40000])
@@ -88,8 +86,7 @@ def main() -> None:
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
     deepspeed.init_distributed()
     get_accelerator().set_device(dist.get_local_rank())
-    print_row("Batch", *(f"{length:,} tokens" for length in lengths), "Growth per token")
-    print_row(*["---"] * (len(lengths) + 2))
+    print_header("Batch", *(f"{length:,} tokens" for length in lengths), "Growth per token")
     growths = []
     for case, (kind, sizes) in CASES.items():
         config = transformers.AutoConfig.for_model(kind, **SIZES, **sizes, max_position_embeddings=max(lengths))
@@ -105,7 +102,7 @@ def main() -> None:
         engine.destroy()
     dist.destroy_process_group()
     # On a few tokens, fixed costs and noise decide the figure.
-    if max(growths) > MOST_GROWTH and lengths[0] >= 1000:
+    if max(growths) > MAX_GROWTH and lengths[0] >= 1000:
         sys.exit(f"The memory per token grows {max(growths):.2f} times, which is not linear.")
 
 

@@ -10,8 +10,10 @@ import statistics
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
+from multiprocessing.queues import SimpleQueue
 from pathlib import Path
 from typing import Any
 
@@ -35,16 +37,17 @@ def preload_fork() -> None:
 
 
 def on_gpus(ranks: int) -> bool:
+    """Whether each of that many ranks can have a GPU."""
     return torch.cuda.device_count() >= ranks and os.environ.get("DS_ACCELERATOR") != "cpu"
 
 
-def start(package: Path, ranks: int, function: Callable, *args: Any) -> tuple[list, Any]:
-    """The processes, and a queue for what `function` returns on rank 0."""
+def start(package: Path, ranks: int, function: Callable, *args: object) -> tuple[list[BaseProcess], SimpleQueue]:
+    """Start `function(*args)` on new ranks that import `package`. Returns them, and a queue for rank 0's result."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     results = _processes.SimpleQueue()
-    processes = [
+    processes: list[BaseProcess] = [
         _processes.Process(target=_rank, args=(package, rank, ranks, port, results, function, args))
         for rank in range(ranks)
     ]
@@ -53,7 +56,8 @@ def start(package: Path, ranks: int, function: Callable, *args: Any) -> tuple[li
     return processes, results
 
 
-def run(package: Path, ranks: int, function: Callable, *args: Any, timeout: float = 1800) -> Any:
+def run(package: Path, ranks: int, function: Callable, *args: object, timeout: float = 1800) -> Any:
+    """Like `start`, but waits for rank 0's result. Raises RuntimeError if a rank fails, or TimeoutError."""
     processes, results = start(package, ranks, function, *args)
     returned, deadline = [], time.monotonic() + timeout
     try:
@@ -100,7 +104,7 @@ def time_in_turns(contestants: dict[str, tuple], rounds: int) -> dict[str, list[
             process.kill()
 
 
-def _step_when_told(pipes: list, prepare: Callable, *args: Any) -> None:
+def _step_when_told(pipes: list, prepare: Callable, *args: object) -> None:
     step, pipe = prepare(*args), pipes[torch.distributed.get_rank()]
     while pipe.recv() is None:
         torch.distributed.barrier()
@@ -111,7 +115,8 @@ def _step_when_told(pipes: list, prepare: Callable, *args: Any) -> None:
         pipe.send(time.perf_counter() - began)
 
 
-def _rank(package: Path, rank: int, ranks: int, port: int, results: Any, function: Callable, args: tuple) -> None:
+def _rank(package: Path, rank: int, ranks: int, port: int, results: SimpleQueue, function: Callable,
+          args: tuple) -> None:
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     if not on_gpus(ranks):
@@ -141,7 +146,7 @@ def _rank(package: Path, rank: int, ranks: int, port: int, results: Any, functio
 
 @contextmanager
 def cost() -> Iterator[dict[str, float]]:
-    """Fills in the worst rank's seconds, growth of resident and GPU memory, and the bytes over the loopback."""
+    """Fills in the worst rank's seconds, growth of resident and GPU memory, and loopback bytes. Collective."""
     has_gpu = torch.distributed.get_backend() == "nccl"
     torch.distributed.barrier()
     Path("/proc/self/clear_refs").write_text("5")
@@ -162,13 +167,8 @@ def cost() -> Iterator[dict[str, float]]:
 
 
 def medians(runs: list[dict[str, float]]) -> dict[str, float]:
+    """The median of each figure over the runs."""
     return {key: statistics.median(figures[key] for figures in runs) for key in runs[0]}
-
-
-def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
-    print("\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows]),
-          end="\n\n",
-          flush=True)
 
 
 def write_model(folder: Path, scale: int = 1, kind: str = "") -> int:

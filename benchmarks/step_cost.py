@@ -13,7 +13,6 @@ import math
 import statistics
 import sys
 import time
-from typing import Any
 
 import torch
 import transformers
@@ -21,28 +20,31 @@ import transformers
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from result_tables import print_header, print_row
 
 # ZeRO-3 records its order of modules in the first steps.
 WARM_UP = 2
 MEAN_DOCUMENT = 2048
-SAVINGS = {
+MEMORY_OPTIMIZATIONS = {
     "tiled loss": ({}, ("one document", "the same documents", "new documents")),
     "all three": (dict(tiled_mlp=True, offload_checkpoints=True), ("new documents", ))
 }
 
 
-def make_batch(kind: str, length: int, words: int, step: int) -> dict[str, torch.Tensor]:
-    draws = torch.Generator().manual_seed(step if kind == "new documents" else 0)
+def make_batch(kind: str, length: int, vocab_size: int, step: int) -> dict[str, torch.Tensor]:
+    """A [1, length] batch. With "new documents", their lengths change with `step`."""
+    generator = torch.Generator().manual_seed(step if kind == "new documents" else 0)
     index = torch.arange(length)
     starts = torch.randint(length, (0 if kind == "one document" else max(2, length // MEAN_DOCUMENT), ),
-                           generator=draws)
+                           generator=generator)
     positions = (index - torch.zeros_like(index).index_put((starts, ), starts).cummax(0).values)[None]
-    ids = torch.randint(words, (1, length), generator=draws)
+    ids = torch.randint(vocab_size, (1, length), generator=generator)
     return dict(input_ids=ids, position_ids=positions, labels=ids.masked_fill(positions == 0, -100))
 
 
-def make_engine(options: argparse.Namespace, savings: dict) -> Any:
-    config = transformers.Qwen2Config(vocab_size=options.words,
+def make_engine(options: argparse.Namespace, optimizations: dict) -> deepspeed.DeepSpeedEngine:
+    """A random model under ZeRO-3, with `optimizations` as keys of its sequence_parallel block. Collective."""
+    config = transformers.Qwen2Config(vocab_size=options.vocab_size,
                                       hidden_size=options.hidden,
                                       intermediate_size=4 * options.hidden,
                                       num_hidden_layers=4,
@@ -57,13 +59,13 @@ def make_engine(options: argparse.Namespace, savings: dict) -> Any:
                                 optimizer=torch.optim.AdamW(model.parameters(), lr=1e-5),
                                 config=dict(train_micro_batch_size_per_gpu=1,
                                             bf16=dict(enabled=True),
-                                            sequence_parallel=dict(savings, size=dist.get_world_size()),
+                                            sequence_parallel=dict(optimizations, size=dist.get_world_size()),
                                             zero_optimization=dict(stage=3,
                                                                    reduce_bucket_size=16 * options.hidden**2)))[0]
 
 
-def measure(engine: Any, batches: list[dict]) -> tuple[float, int]:
-    """The median seconds of a step, and the peak bytes, on the worst rank."""
+def measure(engine: deepspeed.DeepSpeedEngine, batches: list[dict]) -> tuple[float, int]:
+    """The median seconds of a step, and the peak bytes, on the worst rank. Collective."""
     accelerator, seconds = get_accelerator(), []
     accelerator.reset_peak_memory_stats()
     for batch in engine.shard_loader(batches if dist.get_rank() == 0 else []):
@@ -80,16 +82,11 @@ def measure(engine: Any, batches: list[dict]) -> tuple[float, int]:
     return max(median for median, _ in everyone), max(peak for _, peak in everyone)
 
 
-def print_row(*cells: str) -> None:
-    if dist.get_rank() == 0:
-        print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--lengths", type=int, nargs="+", default=[32768, 131072])
-    parser.add_argument("--hidden", type=int, default=1024, help="the width of the model's 4 layers")
-    parser.add_argument("--words", type=int, default=151936)
+    parser.add_argument("--hidden", type=int, default=1024, help="the hidden size of the model's 4 layers")
+    parser.add_argument("--vocab-size", "--words", type=int, default=151936)
     parser.add_argument("--steps", type=int, default=3, help="how many are timed")
     parser.add_argument("--attention", default="sdpa")
     parser.add_argument("--local_rank", type=int, help="set by the launcher")
@@ -98,16 +95,16 @@ def main() -> None:
         sys.exit("It needs GPUs. benchmarks/long_sequences.py also runs on CPUs.")
     deepspeed.init_distributed()
     get_accelerator().set_device(dist.get_local_rank())
-    print_row("Savings", "Tokens", "Batch", "Seconds a step", "Tokens a second", "Peak MiB of a rank")
-    print_row(*["---"] * 6)
+    print_header("Optimizations", "Tokens", "Batch", "Seconds a step", "Tokens a second", "Peak MiB of a rank")
     slow = []
-    for name, (savings, kinds) in SAVINGS.items():
-        engine = make_engine(options, savings)
+    for name, (optimizations, kinds) in MEMORY_OPTIMIZATIONS.items():
+        engine = make_engine(options, optimizations)
         for length in options.lengths:
             times = {}
             for kind in kinds:
                 seconds, peak = measure(
-                    engine, [make_batch(kind, length, options.words, step) for step in range(WARM_UP + options.steps)])
+                    engine,
+                    [make_batch(kind, length, options.vocab_size, step) for step in range(WARM_UP + options.steps)])
                 print_row(name, f"{length:,}", kind, f"{seconds:.2f}", f"{length / seconds:,.0f}",
                           f"{peak / 2**20:,.0f}")
                 times[kind] = seconds

@@ -8,11 +8,12 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import torch
 import torch.distributed.nn.functional as differentiable
 import transformers
+from transformers.modeling_outputs import CausalLMOutput
 
 from side_by_side import on_gpus
 
@@ -28,7 +29,8 @@ class Job:
     lean: bool = False
 
 
-def prepare(job: Job) -> Callable[[], Any]:
+def prepare(job: Job) -> Callable[[], object]:
+    """Build the job's model and batch. Returns a function that takes one step. Both are collective."""
     import deepspeed
 
     gpu, ranks = on_gpus(2), torch.distributed.get_world_size()
@@ -38,7 +40,7 @@ def prepare(job: Job) -> Callable[[], Any]:
                                       num_key_value_heads=max(ranks, 2),
                                       max_position_embeddings=job.length,
                                       use_cache=False)
-    model: Any = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
     model.to(device, torch.bfloat16 if gpu else torch.float32).train()
     if job.lean:
         model.gradient_checkpointing_enable(dict(use_reentrant=False))
@@ -56,8 +58,8 @@ def prepare(job: Job) -> Callable[[], Any]:
                     zero_optimization=dict(stage=job.stage, reduce_bucket_size=config.hidden_size**2 * 16))
     initialize = functools.partial(deepspeed.initialize, model=model, optimizer=optimizer)
     if job.way == "fork":
-        block = dict(size=ranks, tiled_mlp=job.lean, offload_checkpoints=job.lean)
-        engine = initialize(config=dict(settings, sequence_parallel=block))[0]
+        sp_config = dict(size=ranks, tiled_mlp=job.lean, offload_checkpoints=job.lean)
+        engine = initialize(config=dict(settings, sequence_parallel=sp_config))[0]
         mine = next(engine.shard_loader([batch]))
         return lambda: (engine.backward(engine(**mine).loss), engine.step())
 
@@ -83,22 +85,22 @@ def prepare(job: Job) -> Callable[[], Any]:
     return step
 
 
-def _wire_tiled_functions(model: Any, ulysses_sp: Any) -> None:
+def _wire_tiled_functions(model: transformers.PreTrainedModel, ulysses_sp: ModuleType) -> None:
     """With the tile sizes that the fork picks."""
 
-    def mlp(module: Any, x: torch.Tensor) -> torch.Tensor:
+    def mlp(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
         tiles = math.ceil(x.shape[1] / max(x.shape[2], 256))
         return ulysses_sp.TiledMLP.apply(type(module).forward, module, x, tiles, list(module.parameters()))
 
-    def tile_loss(head: Any, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def tile_loss(head: torch.nn.Module, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(head(x).float(), labels, reduction="sum")
 
-    def forward(shift_labels: torch.Tensor, labels: torch.Tensor, **inputs: Any) -> Any:
+    def forward(shift_labels: torch.Tensor, labels: torch.Tensor, **inputs: torch.Tensor) -> CausalLMOutput:
         hidden = model.model(**inputs).last_hidden_state
         tiles = math.ceil(hidden.shape[1] / (2048 if hidden.is_cuda else 128))
         total = ulysses_sp.TiledFusedLogitsLoss.apply(tile_loss, model.lm_head, hidden, shift_labels, None, tiles,
                                                       [model.lm_head.weight], "sum")
-        return transformers.modeling_outputs.CausalLMOutput(loss=total / (shift_labels != -100).sum())
+        return CausalLMOutput(loss=total / (shift_labels != -100).sum())
 
     for layer in model.model.layers:
         layer.mlp.forward = functools.partial(mlp, layer.mlp)

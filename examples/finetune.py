@@ -18,7 +18,6 @@ import time
 import warnings
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import transformers
@@ -48,17 +47,19 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def positive(text: str) -> int:
+    """An argument that is a whole number of at least 1."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError("must be at least 1")
     return int(text)
 
 
 def read_text(path: Path | None) -> str:
+    """The file's text, or without one the documentation that ships with Python."""
     return path.read_text(encoding="utf-8-sig") if path else BETWEEN_DOCUMENTS.join(dict.fromkeys(topics.values()))
 
 
-def packed_sequences(text: str, tokenizer: Any, length: int) -> list[Batch]:
-    """Batches of one row, in random order. Positions restart with each document, which keeps documents apart."""
+def packed_sequences(text: str, tokenizer: transformers.PreTrainedTokenizerBase, length: int) -> list[Batch]:
+    """[1, length] batches in random order. Positions restart with each document, which keeps documents apart."""
     documents = [part.strip() for part in text.split(BETWEEN_DOCUMENTS) if part.strip()]
     tokens = [tokenizer(document, verbose=False).input_ids for document in documents]
     ids = torch.tensor([token for document in tokens for token in document])
@@ -75,48 +76,54 @@ def packed_sequences(text: str, tokenizer: Any, length: int) -> list[Batch]:
     return batches
 
 
-def documents_of(batch: Batch) -> tuple[torch.Tensor, ...]:
+def split_documents(batch: Batch) -> tuple[torch.Tensor, ...]:
+    """The [1, length] tokens of each document of a packed batch."""
     return batch["input_ids"].tensor_split((batch["position_ids"][0] == 0).nonzero()[1:, 0], dim=1)
 
 
 @torch.no_grad()
 def plain_loss(name: str, dtype: torch.dtype, batch: Batch) -> float:
-    """Of each document alone, with every label weighing the same."""
+    """The loss of an unsharded model on each document alone, with every label weighing the same."""
     device = get_accelerator().current_device_name()
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
-    documents = [ids_BS.to(device) for ids_BS in documents_of(batch) if ids_BS.numel() > 1]
+    documents = [ids_BS.to(device) for ids_BS in split_documents(batch) if ids_BS.numel() > 1]
     total = sum(model(ids_BS, labels=ids_BS).loss.item() * (ids_BS.numel() - 1) for ids_BS in documents)
     return total / int((batch["labels"] != -100).sum())
 
 
 def compare(loss: float, expected: float, dtype: torch.dtype) -> None:
-    say(f"first loss {loss:.5f}, plain PyTorch {expected:.5f}")
+    """Exit unless the sharded loss is plain PyTorch's, to within the dtype's rounding."""
+    print_rank_0(f"first loss {loss:.5f}, plain PyTorch {expected:.5f}")
     if not math.isclose(loss, expected, rel_tol=1e-4 if dtype == torch.float32 else 2e-2):
         sys.exit("The sharded loss differs from plain PyTorch's. If the model has dropout, pass --no-compare.")
 
 
-def reload_and_generate(folder: Path, tokenizer: Any, prompt_BS: torch.Tensor) -> None:
+def reload_and_generate(folder: Path, tokenizer: transformers.PreTrainedTokenizerBase,
+                        prompt_BS: torch.Tensor) -> None:
+    """Show that plain transformers opens the saved folder."""
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(prompt_BS.device)
     ids_BS = model.generate(prompt_BS, attention_mask=torch.ones_like(prompt_BS), max_new_tokens=24, do_sample=False)
-    say(f"reloaded with plain transformers, it writes: {tokenizer.decode(ids_BS[0])!r}")
+    print_rank_0(f"reloaded with plain transformers, it writes: {tokenizer.decode(ids_BS[0])!r}")
 
 
-def show_shares(model: Any) -> None:
+def show_shard_sizes(model: transformers.PreTrainedModel) -> None:
+    """Print how many of the weights each rank holds. Collective."""
     held = [0] * dist.get_world_size()
     dist.all_gather_object(held, sum(param.numel() + param.ds_tensor.numel() for param in model.parameters()))
     total = sum(param.ds_numel for param in model.parameters())
     for rank, count in enumerate(held):
-        say(f"rank {rank} holds {count:,} of {total:,} weights ({count / total:.1%})")
+        print_rank_0(f"rank {rank} holds {count:,} of {total:,} weights ({count / total:.1%})")
 
 
 def show_peak_memory(on_gpu: bool) -> None:
+    """Print the peak of the worst rank. Collective."""
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     peaks = [0] * dist.get_world_size()
     dist.all_gather_object(peaks, get_accelerator().max_memory_allocated() if on_gpu else resident)
-    say(f"peak memory of a rank: {max(peaks) / 2**30:.2f} GiB {'on its GPU' if on_gpu else 'resident'}")
+    print_rank_0(f"peak memory of a rank: {max(peaks) / 2**30:.2f} GiB {'on its GPU' if on_gpu else 'resident'}")
 
 
-def say(text: str) -> None:
+def print_rank_0(text: str) -> None:
     if dist.get_rank() == 0:
         print(text, flush=True)
 
@@ -133,12 +140,13 @@ def main() -> None:
     dtype = torch.bfloat16 if on_gpu and get_accelerator().is_bf16_supported() else torch.float32
     flash = dtype == torch.bfloat16 and importlib.util.find_spec("flash_attn")
     attention = "flash_attention_2" if flash else "sdpa"
-    say(f"{arguments.model}: {ranks} ranks, {get_accelerator().communication_backend_name()}, {dtype}, {attention}")
+    print_rank_0(
+        f"{arguments.model}: {ranks} ranks, {get_accelerator().communication_backend_name()}, {dtype}, {attention}")
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
     sequences = packed_sequences(text, tokenizer, arguments.length)[:arguments.sequences]
-    say(f"{sum(len(documents_of(batch)) for batch in sequences)} documents, packed into "
-        f"{len(sequences)} x {arguments.length:,} tokens")
+    print_rank_0(f"{sum(len(split_documents(batch)) for batch in sequences)} documents, packed into "
+                 f"{len(sequences)} x {arguments.length:,} tokens")
 
     config = {
         "train_micro_batch_size_per_gpu": 1,
@@ -151,7 +159,7 @@ def main() -> None:
     }
     with deepspeed.zero.Init(config_dict_or_path=config):
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation=attention)
-    show_shares(model)
+    show_shard_sizes(model)
     expected = None
     if dist.get_rank() == 0 and not arguments.no_compare:
         expected = plain_loss(arguments.model, dtype, sequences[0])
@@ -174,18 +182,18 @@ def main() -> None:
             seconds.append(time.perf_counter() - start)
             if expected is not None and epoch == step == 1:
                 compare(losses[0], expected, dtype)
-            say(f"  step {step}/{len(sequences)}: loss {losses[-1]:.5f} ({seconds[-1]:.1f} s)")
-        say(f"epoch {epoch}/{arguments.epochs}: mean loss {sum(losses) / len(losses):.5f}")
-    say(f"speed: {arguments.length * len(seconds) / sum(seconds):,.0f} tokens a second")
+            print_rank_0(f"  step {step}/{len(sequences)}: loss {losses[-1]:.5f} ({seconds[-1]:.1f} s)")
+        print_rank_0(f"epoch {epoch}/{arguments.epochs}: mean loss {sum(losses) / len(losses):.5f}")
+    print_rank_0(f"speed: {arguments.length * len(seconds) / sum(seconds):,.0f} tokens a second")
     show_peak_memory(on_gpu)
 
     engine.save_pretrained(arguments.output)
     if dist.get_rank() == 0:
         tokenizer.save_pretrained(arguments.output)
-        say(f"saved to {arguments.output}")
+        print_rank_0(f"saved to {arguments.output}")
         if not arguments.no_compare:
             reload_and_generate(arguments.output, tokenizer,
-                                max(documents_of(sequences[0]), key=torch.numel)[:, :8].to(engine.device))
+                                max(split_documents(sequences[0]), key=torch.numel)[:, :8].to(engine.device))
     dist.barrier()
     dist.destroy_process_group()
 

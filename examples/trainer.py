@@ -34,6 +34,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 
 
 def main(argv: list[str] | None = None) -> transformers.Trainer:
+    """Train and save, with `argv` in place of the process's arguments if it is given."""
     arguments = parse_arguments(argv)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()

@@ -22,6 +22,7 @@ def _positive(text: str) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the check and write its report. Returns the exit code."""
     parser = argparse.ArgumentParser("make gpu-check",
                                      description=__doc__,
                                      epilog="Exit codes: 0 passed, 1 failed, 2 bad arguments, 3 incomplete.")

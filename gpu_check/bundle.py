@@ -23,11 +23,13 @@ _STAMP = "source.sha256"
 
 
 def source_digest(root: Path) -> str:
+    """A hash of the pin and of our part of the package, by which a stale bundle shows."""
     fork = Fork(root)
     return hashlib.sha256(json.dumps([fork.release.sha256, digests(fork.ours())], sort_keys=True).encode()).hexdigest()
 
 
 def install_command(folder: Path, target: Path, root: Path = ROOT) -> list:
+    """The pip command that installs the bundle in `folder` into `target`. Raises CheckError if it is stale."""
     stamp = folder / _STAMP
     if not stamp.is_file() or stamp.read_text() != source_digest(root):
         raise CheckError(f"{folder} was not made from this source. Run `make gpu-bundle` again, or delete the folder "
@@ -67,6 +69,7 @@ def _make(python: str, machine: str, extra: list[str]) -> None:
 
 
 def main() -> None:
+    """Make the bundle, and fail if it is too large to take along."""
     parser = argparse.ArgumentParser("make gpu-bundle", description=__doc__)
     parser.add_argument("--python", default="3.12", help="the GPU machine's version (default: %(default)s)")
     parser.add_argument("--machine", default="x86_64", help="its processor (default: %(default)s)")

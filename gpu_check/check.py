@@ -16,7 +16,7 @@ from .ledger import Ledger
 from .report import BACKENDS, Report, Step
 
 # The most ranks that a test has.
-_MOST_RANKS = 4
+_MAX_RANKS = 4
 _PROBE_SECONDS = 60
 # The share of the time after the set-up by which each stage ends. One that is early leaves its time to the next.
 _FIRST_TESTS, _SPEED, _MEMORY = 0.6, 0.78, 0.88
@@ -33,7 +33,7 @@ def choose_backends(gpus: int, works: Callable[[str, int], bool]) -> tuple[str, 
     """The back end for two ranks, and the one for more ranks than GPUs. `works` tries one with that many ranks."""
     if gpus >= 2 and not works("nccl", 2):
         raise CheckError("NCCL does not work between two GPUs.")
-    if gpus >= _MOST_RANKS:
+    if gpus >= _MAX_RANKS:
         return "nccl", None
     sharing = next((backend for backend in ("nccl-shared-gpu", "gloo-shared-gpu") if works(backend, gpus + 1)), None)
     if gpus >= 2:
@@ -70,6 +70,7 @@ class Check:
             **(dict(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="") if rehearse else {}))
 
     def run(self) -> None:
+        """Run all steps. Raises CheckError if the machine cannot run the tests at all."""
         try:
             gpus, has_flash = self._prepare()
             backend, sharing = self._find_backends(gpus)
@@ -78,7 +79,8 @@ class Check:
             options += ["--own-gpus"] * (gpus >= 2)
             self._test("Main paths and kernels", [*options, "--only-first"], _FIRST_TESTS,
                        self._verify_commands(gpus, has_flash))
-            self._benchmark("Speed and memory", backend, _SPEED, "step_cost.py", "--lengths 96 --hidden 64 --words 99")
+            self._benchmark("Speed and memory", backend, _SPEED, "step_cost.py",
+                            "--lengths 96 --hidden 64 --vocab-size 99")
             self._benchmark("Memory against length", backend, _MEMORY, "sequence_memory.py", "--lengths 48 96")
             self._test("Other tests", options, 1.0, {})
         finally:
@@ -88,11 +90,11 @@ class Check:
     def _prepare(self) -> tuple[int, bool]:
         """How many GPUs there are, and whether flash-attn is installed."""
         if bundle.FOLDER.exists():
-            self._must("Install the bundle", bundle.install_command(bundle.FOLDER, self._scratch / "site"))
+            self._require("Install the bundle", bundle.install_command(bundle.FOLDER, self._scratch / "site"))
         elif (ROOT / "build" / "tree").exists():
-            self._must("Assemble the fork", [sys.executable, "-m", "fork", "assemble"])
-        output = self._must("Import the fork", [sys.executable, "-m", "gpu_check.machine"],
-                            " Without `make setup` here, bring the folder that `make gpu-bundle` makes.")
+            self._require("Assemble the fork", [sys.executable, "-m", "fork", "assemble"])
+        output = self._require("Import the fork", [sys.executable, "-m", "gpu_check.machine"],
+                               " Without `make setup` here, bring the folder that `make gpu-bundle` makes.")
         machine = json.loads(next(line for line in output.splitlines() if line.startswith('{"gpus"')))
         if not machine["has_bytecode"]:
             # Each process would otherwise compile torch and transformers anew, which takes most of its time.
@@ -107,8 +109,8 @@ class Check:
 
     def _find_backends(self, gpus: int) -> tuple[str, str | None]:
         if self._rehearse:
-            self._must("Compile the simulated device",
-                       [sys.executable, "-c", "import simulated.build; simulated.build.library()"])
+            self._require("Compile the simulated device",
+                          [sys.executable, "-c", "import simulated.build; simulated.build.library()"])
         for name, modules in _PRELOADS.items():
             self._environment["DS_TEST_PRELOAD"] = modules
             if self._works("simulated" if self._rehearse else "nccl", 1, f"Can ranks fork with {name} imported?"):
@@ -119,7 +121,7 @@ class Check:
             raise CheckError("The simulated device does not work.")
         backend, sharing = ("simulated", None) if self._rehearse else choose_backends(gpus, self._works)
         self.report.facts["Two ranks"] = BACKENDS[backend]
-        if backend == "nccl" and gpus < _MOST_RANKS:
+        if backend == "nccl" and gpus < _MAX_RANKS:
             self.report.facts["More ranks than GPUs"] = BACKENDS[sharing] if sharing else "gloo on CPUs"
             if sharing is None:
                 # Those ranks must not find the GPU already chosen.
@@ -129,7 +131,7 @@ class Check:
     def _works(self, backend: str, ranks: int, name: str | None = None) -> bool:
         seconds = min(_PROBE_SECONDS, self._deadline(1.0) - time.monotonic())
         (outcome, ) = self._run([_on_ranks(backend, ranks, seconds)], time.monotonic() + seconds)
-        self._note(Step(name or f"Do {ranks} ranks work on {backend}?", outcome, required=False))
+        self._record(Step(name or f"Do {ranks} ranks work on {backend}?", outcome, required=False))
         return outcome.result == PASSED
 
     def _verify_commands(self, gpus: int, has_flash: bool) -> dict[str, list]:
@@ -155,10 +157,10 @@ class Check:
         # The ledger has the tests' results. A failure here is one of pytest itself.
         worst = max(outcomes[:self._workers],
                     key=lambda one: (one.result == FAILED, one.result != PASSED, one.seconds))
-        self._note(Step(f"pytest: {name}", worst, required=worst.result == FAILED))
+        self._record(Step(f"pytest: {name}", worst, required=worst.result == FAILED))
         for title, outcome in zip(beside, outcomes[self._workers:], strict=True):
             _, start, table = outcome.output.rpartition(f"{_SMALL_MODEL['model_type']}: ZeRO")
-            self._note(Step(title, outcome, shown=f"```text\n{start}{table.strip()}\n```" if start else ""))
+            self._record(Step(title, outcome, shown=f"```text\n{start}{table.strip()}\n```" if start else ""))
 
     def _benchmark(self, name: str, backend: str, share: float, script: str, rehearsed: str) -> None:
         deadline = self._deadline(share)
@@ -167,11 +169,11 @@ class Check:
         if outcome.result == FAILED and "did not finish in" in outcome.output:
             outcome = outcome._replace(result=CUT_OFF)
         rows = [line for line in outcome.output.splitlines() if line.startswith("| ")]
-        self._note(Step(f"{name}: benchmarks/{script}", outcome, shown="\n".join(rows)))
+        self._record(Step(f"{name}: benchmarks/{script}", outcome, shown="\n".join(rows)))
 
-    def _must(self, name: str, command: list, advice: str = "") -> str:
+    def _require(self, name: str, command: list, advice: str = "") -> str:
         (outcome, ) = self._run([command], self._deadline(1.0))
-        self._note(Step(name, outcome))
+        self._record(Step(name, outcome))
         if outcome.result != PASSED:
             raise CheckError(f"{name}: {outcome.result}.{advice * (outcome.result == FAILED)}")
         return outcome.output
@@ -182,7 +184,7 @@ class Check:
     def _deadline(self, share: float) -> float:
         return self._set_up + share * (self._began + self._seconds - self._set_up)
 
-    def _note(self, step: Step) -> None:
+    def _record(self, step: Step) -> None:
         self.report.steps.append(step)
         print(f"{time.monotonic() - self._began:4.0f} s  {step.name}  {step.outcome.result}", flush=True)
 

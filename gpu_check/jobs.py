@@ -17,6 +17,7 @@ PASSED, FAILED, SKIPPED, CUT_OFF, NOT_RUN = "passed", "failed", "skipped", "cut 
 
 
 class Outcome(NamedTuple):
+    """How a command ended. `output` has both of its streams."""
     result: str
     seconds: float = 0.0
     output: str = ""

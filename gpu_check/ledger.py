@@ -21,6 +21,7 @@ class Entry(NamedTuple):
 
 
 class Ledger:
+    """The claims and results in `folder`, which is made if it is absent."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -35,6 +36,7 @@ class Ledger:
         return True
 
     def write(self, *entries: Entry) -> None:
+        """Append to this process's own file."""
         with open(self.folder / f"{os.getpid()}.jsonl", "a", encoding="utf-8") as file:
             file.writelines(json.dumps(entry) + "\n" for entry in entries)
 

@@ -17,6 +17,7 @@ _PACKAGES = ("transformers", "accelerate", "peft", "flash-attn")
 
 
 def version_of(package: str) -> str:
+    """The installed version, or "not installed"."""
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -24,6 +25,7 @@ def version_of(package: str) -> str:
 
 
 def main() -> None:
+    """Print the GPUs, the versions, and whether torch has its bytecode."""
     count = torch.cuda.device_count() if deepspeed.get_accelerator().device_name() == "cuda" else 0
     cards = map(torch.cuda.get_device_properties, range(count))
     versions = dict(Python=platform.python_version(), deepspeed=deepspeed.__version__, torch=torch.__version__)

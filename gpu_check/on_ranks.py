@@ -8,6 +8,7 @@
 DEADLINE is a time.time().
 """
 
+import os
 import runpy
 import sys
 import time
@@ -19,6 +20,7 @@ from unit.ranks import Ranks
 
 
 def try_collectives() -> None:
+    """Raise unless each collective that training uses gives the right values on the device. Collective."""
     from deepspeed import comm as dist
     from deepspeed.accelerator import get_accelerator
 
@@ -40,11 +42,14 @@ def try_collectives() -> None:
 
 
 def run_script(command: list[str]) -> None:
+    """Run a script and its arguments in this process, as `python` would."""
     sys.argv = command
+    sys.path.insert(0, os.path.dirname(command[0]))
     runpy.run_path(command[0], run_name="__main__")
 
 
 def main() -> None:
+    """Start the ranks, and exit with the text of their failure, if any."""
     backend, count, deadline, *command = sys.argv[1:]
     function, arguments = (run_script, dict(command=command)) if command else (try_collectives, {})
     ranks = Ranks(int(count), backend)

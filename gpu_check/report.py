@@ -30,6 +30,7 @@ class Step(NamedTuple):
 
 @dataclass
 class Report:
+    """What a check has found so far. `error` says why it stopped early."""
     facts: dict[str, str] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
     tests: list[Entry] = field(default_factory=list)
@@ -46,6 +47,7 @@ class Report:
         return PASSED if ran and not {CUT_OFF, NOT_RUN} & set(needed) else INCOMPLETE
 
     def summary(self) -> str:
+        """The verdict, the machine and the tables, in Markdown."""
         counts = Counter((test.result, test.backends if test.result in (PASSED, FAILED) else "", test.is_first)
                          for test in self.tests)
         rows = dict.fromkeys(sorted(key[:2] for key in counts))
@@ -63,6 +65,7 @@ class Report:
         return "\n".join(lines)
 
     def as_text(self) -> str:
+        """The summary, then each test and step that did not pass."""
         stopped = [step for step in self.steps if step.outcome.result in (FAILED, CUT_OFF) and step.outcome.output]
         sections = {
             "Failed": [_quoted(test.name, test.text) for test in self.tests if test.result == FAILED],

@@ -16,8 +16,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
 HEARTBEAT_SECONDS = 1.0
 # For how long a lock must be seen unchanged. A builder on another node that has no heartbeat shows no sign of life.
@@ -30,14 +28,17 @@ _LOCAL_FILE_SYSTEMS = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "tmpfs", "
 @contextmanager
 def recovering_from_killed_builds() -> Iterator[None]:
     """Decorates torch.utils.cpp_extension.load. A torch that locks in another way is left to it."""
-    with mock.patch("torch.utils.cpp_extension.FileBaton", BuildLock, create=True):
+    # Here, since setup.py imports this module before deepspeed can be imported.
+    from deepspeed.utils.patching import Patch
+
+    with Patch(importlib.import_module("torch.utils.cpp_extension"), FileBaton=BuildLock):
         yield
 
 
 class BuildLock:
     """Has the interface of torch's FileBaton."""
 
-    def __init__(self, path: str, *_: Any, **__: Any) -> None:
+    def __init__(self, path: str, *_: object, **__: object) -> None:
         self._path = Path(path)
         self._released = threading.Event()
 
@@ -55,6 +56,7 @@ class BuildLock:
                 return True
 
     def release(self) -> None:
+        """Stop the heartbeat and remove the lock."""
         self._released.set()
         with suppress(OSError):
             self._file.close()

@@ -7,36 +7,42 @@ import copy
 import dataclasses
 import math
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PretrainedConfig, PreTrainedModel
 
 from deepspeed.runtime.hf_internals import models, small_configs
 
-from . import batches as made
-from .oracle import (FLOOR, LEARNING_RATE, TOLERANCE, Step, Weights, labelled_tokens, model_loss, plain_step,
-                     relative_errors, token_mean, whole_weights)
-from .precision import MARGIN, Errors, Precision, limits, needs_16_bits
-from .ranks import Ranks, Stop
+from .batches import KINDS, attends_across_documents, make_batch, split_documents
+from .oracle import (FLOOR, LEARNING_RATE, TOLERANCE, Batch, LossFunction, Step, Weights, labelled_tokens, model_loss,
+                     plain_step, relative_errors, token_mean, whole_weights)
+from .precision import MARGIN, StepErrors, Precision, error_limits, needs_16_bits
+from .ranks import RankPool, RankFailure
 from .report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check, Report
 from .settings import Settings
-from .small_model import CannotBuild, Loader, describe, round_small_model, write_small_model
+from .small_model import CannotBuild, ModelLoader, describe_error, round_small_model, write_small_model
 from .trial import Trial, run_trial
 
 # Under a wider limit, a halved gradient would pass.
-_BLIND = 0.5
+_MAX_USEFUL_LIMIT = 0.5
 
 
-def verify(config: Any,
+def verify(config: PretrainedConfig,
            settings: Settings,
-           ranks: Ranks,
+           ranks: RankPool,
            *,
            seed: int = 0,
            trust_remote_code: bool = False,
            **options: Any) -> Report:
-    """`config` is the large model's, and `options` are those of a Trial."""
+    """Check a small model of this kind under `settings`. A fault of the model or of the ranks is reported, not raised.
+
+    Args:
+        config: that of the full-size model.
+        options: fields of a Trial, such as `attention` and `checkpointing`.
+    """
     report = Report(config.model_type,
                     ranks.count,
                     ranks.backend,
@@ -45,7 +51,7 @@ def verify(config: Any,
                     notes=list(settings.notes))
     with tempfile.TemporaryDirectory(prefix="ds_verify-") as name:
         try:
-            trial = Trial(Path(name), Loader.of(config, trust_remote_code), settings, **options)
+            trial = Trial(Path(name), ModelLoader.of(config, trust_remote_code), settings, **options)
             comparison = _Comparison(trial, config, seed, report)
         except CannotBuild as error:
             report.checks.append(Check("build", UNBUILT, reason=str(error)))
@@ -56,13 +62,13 @@ def verify(config: Any,
 
 class _Comparison:
 
-    def __init__(self, trial: Trial, config: Any, seed: int, report: Report) -> None:
+    def __init__(self, trial: Trial, config: PretrainedConfig, seed: int, report: Report) -> None:
         self._trial, self._seed, self._report = trial, seed, report
-        self._losses: dict[str, Callable] = dict.fromkeys(made.KINDS, model_loss)
+        self._losses: dict[str, LossFunction] = dict.fromkeys(KINDS, model_loss)
         # Flex attention takes no narrower heads.
-        head_width = 8 if report.backend == "gloo" else 16
+        head_dim = 8 if report.backend == "gloo" else 16
         self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
-        self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out, head_width)
+        self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out, head_dim)
         trial.prepare(self._model)
         text = models.text_config(self._model.config)
         default = self._model.config._attn_implementation
@@ -82,7 +88,7 @@ class _Comparison:
             report.notes.append("It ran in eval mode, since this model draws random numbers in training. "
                                 "No layer is checkpointed there.")
 
-    def _try_out(self, model: Any) -> None:
+    def _try_out(self, model: PreTrainedModel) -> None:
         """Also finds the mode in which the model is not random."""
         (batch, *_), trial = self._batches(model, "plain"), self._trial
         for trial.training in (True, False):
@@ -92,16 +98,17 @@ class _Comparison:
                 return model.zero_grad()
         raise CannotBuild("Its loss is NaN, or differs from call to call.")
 
-    def _batches(self, model: Any, kind: str) -> list[dict]:
+    def _batches(self, model: PreTrainedModel, kind: str) -> list[Batch]:
         settings = self._trial.settings
         # Such a RoPE remembers the longest batch that its own process has seen.
         varies = not models.rope_depends_on_length(models.text_config(model.config))
         return [
-            made.make_batch(kind, model, 100 * self._seed + number, number % 4 * varies)
+            make_batch(kind, model, 100 * self._seed + number, number % 4 * varies)
             for number in range(settings.ranks // settings.sp_size * settings.accumulation)
         ]
 
-    def run(self, ranks: Ranks) -> None:
+    def run(self, ranks: RankPool) -> None:
+        """Add the checks to the report: in fp32, and then in 16 bits if the config trains in them."""
         trial, report = self._trial, self._report
         wanted, untried = self._references()
         if not wanted:
@@ -109,7 +116,7 @@ class _Comparison:
             return
         flash = needs_16_bits(trial.attention)
         in_fp32 = dataclasses.replace(trial, attention=self._default_attention) if flash else trial
-        checks = self._round(ranks, in_fp32, wanted, Errors(TOLERANCE, TOLERANCE), untried)
+        checks = self._round(ranks, in_fp32, wanted, StepErrors(TOLERANCE, TOLERANCE), untried)
         if flash and checks[0].result == REFUSED:
             report.notes.append(f"It could not run in fp32, without {trial.attention}. {checks[0].reason}")
             checks = []
@@ -122,26 +129,26 @@ class _Comparison:
     def _references(self) -> tuple[dict[str, Step], list[Check]]:
         """The right step for each kind of batch, and the kinds that have none."""
         wanted, untried = {}, []
-        for kind in made.KINDS:
+        for kind in KINDS:
             try:
                 if kind == "packed":
                     self._losses[kind] = self._packed_loss(copy.deepcopy(self._model),
                                                            self._batches(self._model, kind)[0])
                 wanted[kind] = self._plain(copy.deepcopy(self._model), kind)
             except Exception as error:
-                reason = f"Plain PyTorch fails on a {kind} batch. {describe(error)}"
+                reason = f"Plain PyTorch fails on a {kind} batch. {describe_error(error)}"
                 untried.append(Check(kind, NOT_TRIED, reason=reason))
         return wanted, untried
 
-    def _round(self, ranks: Ranks, trial: Trial, wanted: dict[str, Step], limit: Errors,
+    def _round(self, ranks: RankPool, trial: Trial, wanted: dict[str, Step], limit: StepErrors,
                untried: list[Check]) -> list[Check]:
         load: list[Check] = []
         steps: list[Check] = []
         save: list[Check] = []
         for kind, want in wanted.items():
-            if (stop := ranks.run(run_trial, trial, self._batches(self._model, kind), not save)) is not None:
-                steps.append(_stopped(kind, stop))
-                if stop.is_refusal and kind != "plain":
+            if (failure := ranks.run(run_trial, trial, self._batches(self._model, kind), not save)) is not None:
+                steps.append(_failed_check(kind, failure))
+                if failure.is_refusal and kind != "plain":
                     continue
                 break
             results = [torch.load(trial.folder / f"{rank}.pt") for rank in range(ranks.count)]
@@ -150,7 +157,7 @@ class _Comparison:
                 load, save = [self._judge_load(results)], [self._judge_save(results[0]["trained"])]
         return [*load, *steps, *untried, *save]
 
-    def _round_in_16_bits(self, ranks: Ranks, precision: Precision, kinds: list[str]) -> list[Check]:
+    def _round_in_16_bits(self, ranks: RankPool, precision: Precision, kinds: list[str]) -> list[Check]:
         """All three runs start from the same rounded weights, so that only their arithmetic differs."""
         trial = dataclasses.replace(self._trial, precision=precision)
         try:
@@ -160,17 +167,17 @@ class _Comparison:
             wanted = {kind: self._plain(copy.deepcopy(self._model), kind) for kind in kinds}
             unsharded = {kind: self._unsharded(trial, precision, ranks.device, kind, wanted[kind]) for kind in kinds}
         except Exception as error:
-            reason = (f"Plain PyTorch fails in {precision.name} on the {ranks.device.type}. {describe(error)} "
+            reason = (f"Plain PyTorch fails in {precision.name} on the {ranks.device.type}. {describe_error(error)} "
                       "--dtype fp32 leaves this round out.")
             return [Check("plain", NOT_TRIED, reason=reason)]
-        limit = limits(unsharded.values(), precision)
+        limit = error_limits(unsharded.values(), precision)
         self._report.notes.append(f"In {precision.name}, a step may have {MARGIN} times the worst unsharded error: "
                                   f"{limit.update:.1e}.")
         checks = self._round(ranks, trial, wanted, limit, [])
         for check in checks:
             if check.loss_error is not None:
                 check.unsharded_error = unsharded[check.name].update
-                if check.result == EXACT and limit.update > _BLIND:
+                if check.result == EXACT and limit.update > _MAX_USEFUL_LIMIT:
                     check.result = NOT_TRIED
                     check.reason = (f"In {precision.name} this model's own rounding would hide a halved gradient. "
                                     "--dtype fp32 leaves this round out.")
@@ -191,22 +198,29 @@ class _Comparison:
         self._model = loader.load(folder)
         self._report.notes.append("In 16 bits each token went to all experts, since rounding flips a router's choice.")
 
-    def _unsharded(self, trial: Trial, precision: Precision, device: torch.device, kind: str, want: Step) -> Errors:
+    def _unsharded(self, trial: Trial, precision: Precision, device: torch.device, kind: str,
+                   want: Step) -> StepErrors:
         """What the dtype and the attention kernel alone do to a step, on the ranks' kind of device."""
 
-        def scaled_loss(model: Any, batch: dict) -> torch.Tensor:
+        def scaled_loss(model: PreTrainedModel, batch: Batch) -> torch.Tensor:
             with precision.autocast(device):
                 loss = self._losses[kind](model, {key: tensor.to(device) for key, tensor in batch.items()})
             return loss.float() * precision.loss_scale
 
         step = self._plain(trial.load().to(device), kind, scaled_loss, LEARNING_RATE / precision.loss_scale)
         losses = _numbered([[loss / precision.loss_scale for loss in step.losses]])
-        errors = Errors(_worst([losses], _numbered([want.losses]))[0], _worst([step.update], want.update, FLOOR)[0])
+        errors = StepErrors(
+            _worst([losses], _numbered([want.losses]))[0],
+            _worst([step.update], want.update, FLOOR)[0])
         if not math.isfinite(sum(errors)):
             raise ArithmeticError("The update is not finite.")
         return errors
 
-    def _plain(self, model: Any, kind: str, loss_of: Callable | None = None, lr: float = LEARNING_RATE) -> Step:
+    def _plain(self,
+               model: PreTrainedModel,
+               kind: str,
+               loss_of: LossFunction | None = None,
+               lr: float = LEARNING_RATE) -> Step:
         batches = self._batches(model, kind)
         weights = list(map(labelled_tokens, batches)) if self._trial.settings.has_block else None
         step = plain_step(model, batches, loss_of or self._losses[kind], lr=lr, weights=weights)
@@ -214,21 +228,21 @@ class _Comparison:
             raise ArithmeticError("The gradient is not finite.")
         return step
 
-    def _packed_loss(self, model: Any, batch: dict) -> Callable:
+    def _packed_loss(self, model: PreTrainedModel, batch: Batch) -> LossFunction:
         """The loss that is right for packed batches. A note says if their documents see each other."""
         has_sp, notes = self._trial.settings.sp_size > 1, self._report.notes
-        if made.documents_see_each_other(model, batch):
+        if attends_across_documents(model, batch):
             note = "Plain transformers lets this model's packed documents see each other"
             if has_sp:
                 notes.append(f"{note}. SP does not, so it was compared with each one alone.")
-                return lambda model, batch: token_mean(model, made.documents_of(batch))
+                return lambda model, batch: token_mean(model, split_documents(batch))
             notes.append(f"{note}, and so does this set-up.")
-        elif not has_sp and self._uses_cache and made.documents_see_each_other(model, batch, use_cache=True):
+        elif not has_sp and self._uses_cache and attends_across_documents(model, batch, use_cache=True):
             notes.append("Pass use_cache=False, as Trainer does. With this model's default, packed documents see each "
                          "other.")
         return model_loss
 
-    def _judge_step(self, kind: str, results: list[dict], want: Step, limit: Errors) -> Check:
+    def _judge_step(self, kind: str, results: list[dict], want: Step, limit: StepErrors) -> Check:
         wanted = [self._trial.batches_of(rank, want.losses) for rank in range(len(results))]
         loss_error, _ = _worst([_numbered(result["losses"] for result in results)], _numbered(wanted))
         error, name = _worst([result["update"] for result in results], want.update, FLOOR)
@@ -248,12 +262,12 @@ class _Comparison:
         try:
             return _same("save", [whole_weights(self._trial.loader.load(self._trial.folder / "saved"))], trained)
         except Exception as error:
-            return Check("save", MISMATCH, reason=f"The saved model does not open. {describe(error)}")
+            return Check("save", MISMATCH, reason=f"The saved model does not open. {describe_error(error)}")
 
 
-def _stopped(name: str, stop: Stop) -> Check:
-    return Check(name, REFUSED, reason=stop.reason) if stop.is_refusal else Check(
-        name, FAILED, reason=stop.reason, traceback=stop.trace or None)
+def _failed_check(name: str, failure: RankFailure) -> Check:
+    return Check(name, REFUSED, reason=failure.reason) if failure.is_refusal else Check(
+        name, FAILED, reason=failure.reason, traceback=failure.trace or None)
 
 
 def _numbered(losses_of_each_rank: Iterable[list[float]]) -> Weights:

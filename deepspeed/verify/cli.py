@@ -3,20 +3,25 @@
 # DeepSpeed Team
 """Will this set-up train correctly? Trains a small model of the same kind under it, beside plain PyTorch."""
 
+from __future__ import annotations
+
 import argparse
 import sys
 import traceback
 import warnings
 from contextlib import redirect_stdout
-from typing import Any
+from typing import TYPE_CHECKING
 
 from deepspeed.runtime.config_input import DeepSpeedConfigError, read_config
 
-from .footprint import footprint
+from .footprint import estimate_memory
 from .precision import DTYPES, needs_16_bits
-from .ranks import Ranks
+from .ranks import RankPool
 from .report import EXIT_CODES, FAILED, Report
 from .settings import Settings, make_settings
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 
 def _count(text: str) -> int:
@@ -49,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Run the command on `arguments`, by default those of the process. Returns its exit code."""
     parser = _parser()
     options = parser.parse_args(arguments)
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
@@ -77,7 +83,7 @@ def main(arguments: list[str] | None = None) -> int:
     return EXIT_CODES[report.result]
 
 
-def _model_config(options: argparse.Namespace) -> Any:
+def _model_config(options: argparse.Namespace) -> PretrainedConfig:
     try:
         import transformers
     except ImportError as error:
@@ -87,11 +93,11 @@ def _model_config(options: argparse.Namespace) -> Any:
     return transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=options.trust_remote_code)
 
 
-def _check(config: Any, settings: Settings, options: argparse.Namespace) -> Report:
-    with Ranks(settings.ranks, options.timeout) as ranks:
+def _check(config: PretrainedConfig, settings: Settings, options: argparse.Namespace) -> Report:
+    with RankPool(settings.ranks, options.timeout) as ranks:
         # Here, so that the ranks start meanwhile.
         from .checks import verify
-        from .small_model import Loader
+        from .small_model import ModelLoader
 
         report = verify(config,
                         settings,
@@ -102,11 +108,13 @@ def _check(config: Any, settings: Settings, options: argparse.Namespace) -> Repo
                         checkpointing=options.checkpointing)
     if report.small_model is not None:
         is_16_bit = settings.precision is not None and settings.precision.weights.itemsize == 2
-        report.parameters = Loader.of(config,
-                                      options.trust_remote_code).new(config, "meta",
-                                                                     attn_implementation="eager").num_parameters()
+        loader = ModelLoader.of(config, options.trust_remote_code)
+        report.parameters = loader.new(config, "meta", attn_implementation="eager").num_parameters()
         if getattr(config, "quantization_config", None):
             report.notes.append("The memory is that of training all weights, unquantized.")
         report.job_ranks = options.job_ranks or settings.ranks
-        report.memory_per_rank = footprint(report.parameters, settings.own, report.job_ranks, is_16_bit=is_16_bit)
+        report.memory_per_rank = estimate_memory(report.parameters,
+                                                 settings.own,
+                                                 report.job_ranks,
+                                                 is_16_bit=is_16_bit)
     return report

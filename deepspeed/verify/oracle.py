@@ -6,15 +6,20 @@
 Steps use SGD, because Adam hides a wrong gradient scale.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 import deepspeed
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 # In fp32. Right runs give about 1e-6.
 TOLERANCE = 1e-4
@@ -22,6 +27,9 @@ TOLERANCE = 1e-4
 LEARNING_RATE, FLOOR = 1024.0, 1e-2
 
 Weights = dict[str, torch.Tensor]
+Batch = dict[str, torch.Tensor]
+# Takes a model or an engine, and a batch.
+LossFunction = Callable[..., torch.Tensor]
 
 
 @dataclass
@@ -33,7 +41,7 @@ class Step:
 
 
 def whole_weights(model: nn.Module) -> Weights:
-    """A float32 copy of every parameter, sharded or not."""
+    """A float32 copy of every parameter, on the CPU. Collective if the model is sharded."""
     weights = {}
     for name, param in model.named_parameters():
         with deepspeed.zero.GatheredParameters(param):
@@ -41,44 +49,55 @@ def whole_weights(model: nn.Module) -> Weights:
     return weights
 
 
-def model_loss(model: Any, batch: dict) -> torch.Tensor:
+def model_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
+    """The loss that a transformers model, or an engine around one, computes from the batch's labels."""
     return model(**batch).loss
 
 
-def labelled_tokens(batch: dict) -> int:
+def labelled_tokens(batch: Batch) -> int:
+    """How many of the [batch_size, length] labels count after the causal shift."""
     return int((batch["labels"][:, 1:] != -100).sum())
 
 
-def token_mean(model: Any, batches: list[dict]) -> Any:
+def token_mean(model: nn.Module, batches: list[Batch]) -> torch.Tensor:
     """The loss in which every labelled token of `batches` weighs the same."""
     counts = list(map(labelled_tokens, batches))
-    return sum(model(**batch).loss * count
-               for batch, count in zip(batches, counts, strict=True) if count) / sum(counts)
+    terms = [model(**batch).loss * count for batch, count in zip(batches, counts, strict=True) if count]
+    return sum(terms[1:], terms[0]) / sum(counts)
 
 
 def plain_step(model: nn.Module,
                batches: list,
-               loss_of: Callable = model_loss,
+               loss_of: LossFunction = model_loss,
                *,
                clip: float = 0.0,
                lr: float = 1.0,
                weights: list[int] | None = None) -> Step:
-    """One SGD step on the mean of the batches' losses, with `weights` if given."""
+    """One SGD step of plain PyTorch on the mean of the batches' losses. It changes `model`.
+
+    Args:
+        clip: the largest gradient norm, or 0 for no clipping.
+        weights: of each batch in the mean. By default they weigh the same.
+    """
     before, weights = whole_weights(model), weights or [1] * len(batches)
     losses = [loss_of(model, batch) for batch in batches]
-    total: Any = sum(loss * weight for loss, weight in zip(losses, weights, strict=True))
-    (total / sum(weights)).backward()
+    terms = [loss * weight for loss, weight in zip(losses, weights, strict=True)]
+    (sum(terms[1:], terms[0]) / sum(weights)).backward()
     grad_norm = nn.utils.clip_grad_norm_(model.parameters(), clip or math.inf)
     torch.optim.SGD(model.parameters(), lr=lr).step()
     model.zero_grad()
     return Step([loss.item() for loss in losses], _moved(before, model), grad_norm.item())
 
 
-def engine_step(engine: Any,
+def engine_step(engine: DeepSpeedEngine,
                 batches: Iterable,
-                loss_of: Callable = model_loss,
-                backward: Callable | None = None) -> Step:
-    """One optimizer step of `engine`, with a micro-step for each batch."""
+                loss_of: LossFunction = model_loss,
+                backward: Callable[[torch.Tensor], object] | None = None) -> Step:
+    """One optimizer step of `engine`, with a micro-step for each batch. Collective.
+
+    Args:
+        backward: takes the place of engine.backward.
+    """
     before = whole_weights(engine.module)
     losses = []
     for batch in batches:

@@ -5,10 +5,11 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.config_input import precision_is_auto
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -28,19 +29,21 @@ class Precision:
 
     @property
     def loss_scale(self) -> float:
+        """The static scale of the check's one step."""
         return _LOSS_SCALE if self.name == "fp16" else 1.0
 
-    def autocast(self, device: torch.device) -> Any:
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """The context in which plain PyTorch computes as the engine does under these keys."""
         return torch.autocast(device.type, DTYPES[self.name], enabled="torch_autocast" in self.keys)
 
 
-class Errors(NamedTuple):
+class StepErrors(NamedTuple):
     """Against plain PyTorch in fp32: of the loss, and of the worst parameter's update."""
     loss: float
     update: float
 
 
-def read_precision(given: dict, filled: dict, own: Any, wanted: str | None) -> Precision | None:
+def read_precision(given: dict, filled: dict, own: DeepSpeedConfig, wanted: str | None) -> Precision | None:
     """`own` is the DeepSpeedConfig of `given`, and `filled` its values. `wanted` overrides them. None means fp32."""
     flags = dict(bf16=own.bfloat16_config.enabled, fp16=own.float16_config.enabled)
     stored = next((name for name, enabled in flags.items() if enabled), None)
@@ -59,12 +62,13 @@ def read_precision(given: dict, filled: dict, own: Any, wanted: str | None) -> P
     return None if name == "fp32" else Precision(name, DTYPES[stored], keys)
 
 
-def limits(unsharded: Iterable[Errors], precision: Precision) -> Errors:
+def error_limits(unsharded: Iterable[StepErrors], precision: Precision) -> StepErrors:
     """From the worst of all batches, since one batch's error is a matter of luck, above all with a router."""
     losses, updates = zip(*unsharded, strict=True)
     # A loss may itself be rounded to the dtype.
-    return Errors(MARGIN * max(*losses, torch.finfo(DTYPES[precision.name]).eps / 2), MARGIN * max(updates))
+    return StepErrors(MARGIN * max(*losses, torch.finfo(DTYPES[precision.name]).eps / 2), MARGIN * max(updates))
 
 
 def needs_16_bits(attention: str | None) -> bool:
+    """Whether this attn_implementation has no fp32 kernel."""
     return "flash" in (attention or "")

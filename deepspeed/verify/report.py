@@ -8,7 +8,7 @@ import json
 import math
 from dataclasses import dataclass, field
 
-from .footprint import Part
+from .footprint import MemoryUse
 
 EXACT, MISMATCH, REFUSED, FAILED, UNBUILT = "exact", "mismatch", "refused", "failed", "not built"
 NOT_TRIED = "not tried"
@@ -34,6 +34,7 @@ class Check:
 
 @dataclass
 class Report:
+    """The checks of one model under one config. `parameters` and `memory_per_rank` are the full-size model's."""
     model_type: str
     ranks: int
     backend: str
@@ -43,14 +44,16 @@ class Report:
     checks: list[Check] = field(default_factory=list)
     parameters: int | None = None
     job_ranks: int | None = None
-    memory_per_rank: dict[str, Part] = field(default_factory=dict)
+    memory_per_rank: dict[str, MemoryUse] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
     @property
     def result(self) -> str:
+        """The worst result of any check."""
         return next(result for result in EXIT_CODES if any(check.result == result for check in self.checks))
 
     def as_json(self) -> str:
+        """All fields and the result. An infinite error is written as 1e308."""
         values = dict(result=self.result, **dataclasses.asdict(self))
         values["memory_per_rank"] = {name: part._asdict() for name, part in self.memory_per_rank.items()}
         for check in values["checks"]:
@@ -59,8 +62,9 @@ class Report:
         return json.dumps(values, indent=2, allow_nan=False)
 
     def as_text(self) -> str:
-        rows: list[tuple[str,
-                         ...]] = [("check", "result", "loss error", "gradient error", "unsharded", "worst parameter")]
+        """The table, then the reasons, the memory estimate, the notes and the result."""
+        header = ("check", "result", "loss error", "gradient error", "unsharded", "worst parameter")
+        rows: list[tuple[str, ...]] = [header]
         for check in self.checks:
             is_step = check.loss_error is not None
             rows.append(

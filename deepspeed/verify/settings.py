@@ -6,12 +6,12 @@
 import copy
 import os
 from dataclasses import dataclass, field
-from unittest import mock
 
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.config_batch import positive_integer
 from deepspeed.runtime.config_input import DeepSpeedConfigError, normalize_config, precision_is_auto
 from deepspeed.runtime.sequence_parallel.config import KEY, read_sequence_parallel_config
+from deepspeed.utils.patching import Patch
 
 from .precision import Precision, read_precision
 from .ranks import backend_for
@@ -50,14 +50,17 @@ class Settings:
 
     @property
     def stage(self) -> int:
+        """The ZeRO stage."""
         return self.config["zero_optimization"].get("stage", 0)
 
     @property
     def has_block(self) -> bool:
+        """Whether the config's sequence_parallel block sets up SP, in place of register_with_transformers."""
         return self.config.get(KEY) is not None
 
     @property
     def accumulation(self) -> int:
+        """Micro-steps in the check's one step."""
         return self.config[_STEPS]
 
 
@@ -67,6 +70,16 @@ def make_settings(given: dict,
                   *,
                   job_ranks: int | None = None,
                   dtype: str | None = None) -> Settings:
+    """The settings of the check for the user's config `given`, which stays unchanged.
+
+    Args:
+        ranks: how many the check runs. None for the SP size, and at least 2.
+        sp_size, dtype: override the config's.
+        job_ranks: those of the real job, against which its total batch size is checked.
+
+    Raises:
+        DeepSpeedConfigError: DeepSpeed refuses the config, it has tensor parallelism, or the sizes do not divide.
+    """
     filled = normalize_config(given, provisional=True)
     block = read_sequence_parallel_config(filled)
     own_size = block.size if block else positive_integer(filled, "sequence_parallel_size") or 1
@@ -100,7 +113,7 @@ def _read_own(filled: dict, replicas: int | None) -> DeepSpeedConfig:
     unchecked = (*_LEFT_OUT, KEY, *(() if replicas else ("train_batch_size", )))
     config = copy.deepcopy({key: value for key, value in filled.items() if key not in unchecked})
     try:
-        with mock.patch.dict(os.environ, WORLD_SIZE=str(replicas or 1), RANK="0"):
+        with Patch(os.environ, WORLD_SIZE=str(replicas or 1), RANK="0"):
             if config.get("train_batch_size") is None:
                 config.setdefault("train_micro_batch_size_per_gpu", 1)
             return DeepSpeedConfig(normalize_config(config, unused=("optimizer", "scheduler")))

@@ -8,18 +8,18 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
 
 from deepspeed.runtime.hf_internals import models, small_configs
 
 from .batches import make_batch
 from .oracle import FLOOR, LEARNING_RATE, TOLERANCE, plain_step, relative_errors
 
-_MOST_PARAMETERS = 60_000_000
+_MAX_PARAMETERS = 60_000_000
 
 
 class CannotBuild(Exception):
@@ -27,15 +27,16 @@ class CannotBuild(Exception):
 
 
 @dataclass(frozen=True)
-class Loader:
+class ModelLoader:
     """Makes models in the same way in every process."""
     auto_class: str
     trust_remote_code: bool = False
     # The text part of some models saves a config that no auto class knows.
-    model_class: Any = None
+    model_class: type[PreTrainedModel] | None = None
 
     @classmethod
-    def of(cls, config: Any, trust_remote_code: bool) -> "Loader":
+    def of(cls, config: PretrainedConfig, trust_remote_code: bool) -> "ModelLoader":
+        """The loader for this kind of config. Raises CannotBuild if it is no causal language model's."""
         has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
         if has_own_code:
             return cls("AutoModelForCausalLM", trust_remote_code)
@@ -46,13 +47,15 @@ class Loader:
             return cls("AutoModelForImageTextToText", trust_remote_code)
         raise CannotBuild(f"transformers has no causal language model of the type {config.model_type!r}.")
 
-    def new(self, config: Any, device: str, **options: Any) -> Any:
+    def new(self, config: PretrainedConfig, device: str, **options: str) -> PreTrainedModel:
+        """A model with fresh weights on `device`. `options` go to from_config."""
         with torch.device(device):
             return getattr(transformers, self.auto_class).from_config(copy.deepcopy(config),
                                                                       trust_remote_code=self.trust_remote_code,
                                                                       **options)
 
-    def load(self, folder: Path, attention: str | None = None, dtype: torch.dtype = torch.float32) -> Any:
+    def load(self, folder: Path, attention: str | None = None, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+        """The model saved in `folder`, without dropout. Collective inside zero.Init."""
         source = self.model_class or getattr(transformers, self.auto_class)
         model = source.from_pretrained(folder,
                                        trust_remote_code=self.trust_remote_code,
@@ -64,20 +67,24 @@ class Loader:
         return model
 
 
-def write_small_model(config: Any,
-                      loader: Loader,
+def write_small_model(config: PretrainedConfig,
+                      loader: ModelLoader,
                       folder: Path,
                       seed: int,
-                      try_out: Callable[[Any], Any],
-                      head_width: int = 8) -> Any:
-    """Save the most faithful small model with which `try_out` works, and return it."""
+                      try_out: Callable[[PreTrainedModel], object],
+                      head_dim: int = 8) -> PreTrainedModel:
+    """Save to `folder` the most faithful small model on which `try_out` does not raise, and return it.
+
+    Raises:
+        CannotBuild: there is no such model.
+    """
     errors = []
-    for values in small_configs.narrowed(config, head_width):
+    for values in small_configs.narrowed(config, head_dim):
         try:
             torch.manual_seed(seed)
             model = loader.new(_fewest_layers(type(config), values, loader), "cpu").float()
             _randomize(model)
-            _calm(model)
+            _reduce_sensitivity(model)
             model.save_pretrained(folder)
             try_out(loader.load(folder))
             # A forward may leave state behind, which the ranks' models lack.
@@ -85,10 +92,10 @@ def write_small_model(config: Any,
         except Exception as error:
             errors.append(error)
     raise CannotBuild(
-        f"Plain PyTorch fails on a small {config.model_type} model. {describe(errors[0])}") from errors[0]
+        f"Plain PyTorch fails on a small {config.model_type} model. {describe_error(errors[0])}") from errors[0]
 
 
-def round_small_model(loader: Loader, folder: Path, dtype: torch.dtype) -> Any:
+def round_small_model(loader: ModelLoader, folder: Path, dtype: torch.dtype) -> PreTrainedModel:
     """Round the saved weights to values that `dtype` can hold. They stay fp32."""
     model = loader.load(folder)
     for param in model.parameters():
@@ -97,11 +104,12 @@ def round_small_model(loader: Loader, folder: Path, dtype: torch.dtype) -> Any:
     return loader.load(folder)
 
 
-def describe(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
+    """The error's type and message on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"
 
 
-def _fewest_layers(config_class: type, values: dict, loader: Loader) -> Any:
+def _fewest_layers(config_class: type, values: dict, loader: ModelLoader) -> PretrainedConfig:
     wanted = _layer_kinds(loader.new(config_class(**copy.deepcopy(values)), "meta"))
     depth = small_configs.depth_of(values)
     for count in range(min(depth, 2), depth + 1):
@@ -115,12 +123,12 @@ def _fewest_layers(config_class: type, values: dict, loader: Loader) -> Any:
             continue
         if _layer_kinds(model) >= wanted:
             break
-    if (size := model.num_parameters()) > _MOST_PARAMETERS:
+    if (size := model.num_parameters()) > _MAX_PARAMETERS:
         raise CannotBuild(f"It still has {size:,} parameters.")
     return config
 
 
-def _layer_kinds(model: Any) -> set:
+def _layer_kinds(model: PreTrainedModel) -> set:
     """Each kind of layer, by its modules and their switches."""
     backbone = models.path_to_backbone(model)[-1]
     stacks = [module for module in backbone.modules() if isinstance(module, nn.ModuleList)]
@@ -136,7 +144,7 @@ def _layer_kinds(model: Any) -> set:
 
 
 @torch.no_grad()
-def _randomize(model: Any) -> None:
+def _randomize(model: PreTrainedModel) -> None:
     """The usual narrow init hides wrong attention, and weights that start at zero hide whole layers."""
     spread = model.get_input_embeddings().weight.shape[1]**-0.5
     for param in model.parameters():
@@ -146,7 +154,7 @@ def _randomize(model: Any) -> None:
             param.add_(0.1 * torch.randn_like(param) * torch.where(param == 0, 1, param))
 
 
-def _calm(model: Any) -> None:
+def _reduce_sensitivity(model: PreTrainedModel) -> None:
     """Lower the norms' weights while the model magnifies rounding so much that it would look like a fault."""
     batch = make_batch("plain", model, seed=0, extra=0)
     model.eval()

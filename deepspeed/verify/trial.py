@@ -8,19 +8,20 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 import deepspeed
+from deepspeed import DeepSpeedEngine
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals import checkpointing
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 
-from .oracle import LEARNING_RATE, engine_step, model_loss, whole_weights
+from .oracle import LEARNING_RATE, Batch, engine_step, model_loss, whole_weights
 from .precision import Precision
 from .settings import Settings
-from .small_model import Loader
+from .small_model import ModelLoader
 
 
 @dataclass
@@ -33,7 +34,7 @@ class Trial:
         around: a context for each rank's work, with which tests plant faults.
     """
     folder: Path
-    loader: Loader
+    loader: ModelLoader
     settings: Settings
     attention: str | None = None
     checkpointing: bool = False
@@ -41,22 +42,30 @@ class Trial:
     around: Callable[[], AbstractContextManager] = nullcontext
     precision: Precision | None = None
 
-    def load(self) -> Any:
+    def load(self) -> PreTrainedModel:
+        """The small model, prepared, in the trial's dtype and attention. Collective inside zero.Init."""
         dtype = self.precision.weights if self.precision else torch.float32
         return self.prepare(self.loader.load(self.folder / "model", self.attention, dtype))
 
-    def prepare(self, model: Any) -> Any:
+    def prepare(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Set the model's mode and activation checkpointing, and return it."""
         if self.checkpointing:
             checkpointing.turn_on(model)
         return model.train(self.training)
 
     def batches_of(self, rank: int, everything: list) -> list:
-        """Those of that rank's replica."""
+        """Of a list with an item for each micro-batch of the step, those of that rank's replica."""
         first = rank // self.settings.sp_size * self.settings.accumulation
         return everything[first:first + self.settings.accumulation]
 
 
-def run_trial(trial: Trial, batches: list[dict], save: bool) -> None:
+def run_trial(trial: Trial, batches: list[Batch], save: bool) -> None:
+    """Load, step and write this rank's results to `trial.folder`/RANK.pt. Collective.
+
+    Args:
+        batches: the micro-batches of all replicas, the same on every rank.
+        save: also save the trained model to `trial.folder`/saved.
+    """
     settings, rank = trial.settings, dist.get_rank()
     config = copy.deepcopy(settings.config | (trial.precision.keys if trial.precision else {}))
     with trial.around(), ExitStack() as stack:
@@ -91,5 +100,5 @@ def run_trial(trial: Trial, batches: list[dict], save: bool) -> None:
             engine.save_pretrained(trial.folder / "saved")
 
 
-def _loss_of_slice(engine: Any, batch: dict) -> torch.Tensor:
+def _loss_of_slice(engine: DeepSpeedEngine, batch: Batch) -> torch.Tensor:
     return deepspeed.sequence_parallel_loss(engine(**batch, labels=batch["shift_labels"]).loss, batch["shift_labels"])

@@ -16,11 +16,11 @@ import transformers
 import deepspeed
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.verify import cli
-from deepspeed.verify.footprint import footprint
+from deepspeed.verify.footprint import estimate_memory
 from deepspeed.verify.oracle import relative_errors
 from deepspeed.verify.report import EXIT_CODES, Check, Report
 from deepspeed.verify.settings import make_settings
-from deepspeed.verify.small_model import Loader, write_small_model
+from deepspeed.verify.small_model import ModelLoader, write_small_model
 from unit.common import DistributedTest
 from unit.oracle import engine_config, random_batch, tiny_model
 
@@ -111,7 +111,7 @@ def test_what_the_trial_cannot_run_as_it_is():
     trial = DeepSpeedConfig(settings.config).zero_config
     assert (trial.prefetch_bucket_size, trial.offload_optimizer.ratio, trial.zero_hpz_partition_size) == (7, 1, 2)
     assert settings.accumulation == 2 and not settings.has_block
-    assert footprint(6400, settings.own, 64, is_16_bit=True) == {
+    assert estimate_memory(6400, settings.own, 64, is_16_bit=True) == {
         "weights": (200, "device"),
         "gradients": (400, "host"),
         "optimizer": (300, "host"),
@@ -138,7 +138,7 @@ def test_a_missing_misshapen_or_nan_tensor_is_infinitely_wrong(got):
 
 def small(tmp_path, kind, **values):
     config = transformers.AutoConfig.for_model(kind, **values)
-    return write_small_model(config, Loader.of(config, False), tmp_path, 0,
+    return write_small_model(config, ModelLoader.of(config, False), tmp_path, 0,
                              lambda model: model(random_batch(0)["input_ids"].cpu()))
 
 
@@ -186,5 +186,5 @@ class TestFootprint(DistributedTest):
         held = sum(getattr(param, "ds_tensor", param).nbytes for param in engine.module.parameters())
         state = sum(tensor.nbytes for master, states in engine.optimizer.optimizer.state.items()
                     for tensor in (master, *states.values()))
-        estimate = footprint(parameters, engine._config, 2, is_16_bit=True)
+        estimate = estimate_memory(parameters, engine._config, 2, is_16_bit=True)
         assert [part.bytes for part in estimate.values()] == pytest.approx([held, gradients, state], rel=0.01)

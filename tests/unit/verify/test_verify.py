@@ -21,9 +21,9 @@ from deepspeed.runtime.sequence_parallel.data import documents
 from deepspeed.verify import ranks as ranks_module
 from deepspeed.verify import trial
 from deepspeed.verify.checks import verify
-from deepspeed.verify.ranks import Ranks
+from deepspeed.verify.ranks import RankPool
 from deepspeed.verify.settings import make_settings
-from deepspeed.verify.small_model import Loader
+from deepspeed.verify.small_model import ModelLoader
 
 pytestmark = pytest.mark.multigpu
 
@@ -33,7 +33,7 @@ CHECKS = ["load", "plain", "packed", "padded", "prompt-masked", "save"]
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(2) as started:
+    with RankPool(2) as started:
         yield started
 
 
@@ -216,7 +216,7 @@ def flash_that_loses_the_borders():
 
 @contextmanager
 def registered_flash():
-    load = Loader.load
+    load = ModelLoader.load
 
     def with_flash(self, folder, attention=None, *arguments):
         # transformers would look for the package of any attention with "flash" in its name.
@@ -226,7 +226,7 @@ def registered_flash():
 
     transformers.AttentionInterface.register("flash_stand_in", flash_stand_in)
     transformers.AttentionMaskInterface.register("flash_stand_in", flash_attention_mask)
-    with mock.patch.object(Loader, "load", with_flash):
+    with mock.patch.object(ModelLoader, "load", with_flash):
         yield
 
 
@@ -270,5 +270,5 @@ def refuse_tf32():
 
 def test_an_image_that_turns_on_tf32_is_overruled(monkeypatch):
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
-    with Ranks(2) as ranks:
+    with RankPool(2) as ranks:
         assert ranks.run(refuse_tf32) is None
