@@ -2,11 +2,17 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 # DeepSpeed's op builder and launcher look for ninja and python on PATH.
 export PATH := $(BIN):$(PATH)
+# Without cached bytecode, each process that a test starts would compile DeepSpeed anew.
+export PYTHONDONTWRITEBYTECODE :=
 
 RANKS ?= 2
+# A test's ranks often wait for each other, and a second pytest fills those gaps. 0 runs all in one process.
+WORKERS ?= 2
+PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadscope
 SOURCES = $(shell find setup.py fork gpu_check deepspeed examples benchmarks tests -name '*.py')
 
-.PHONY: setup demo test test-install test-short-set test-releases test-oldest test-versions gpu-bundle gpu-check lint format
+.PHONY: setup demo ops test test-install test-short-set test-releases test-oldest test-versions
+.PHONY: gpu-bundle gpu-check lint format
 
 # Inside the tree, so that deleting build/ leads to a new install.
 INSTALLED := build/tree/.installed
@@ -33,8 +39,12 @@ demo: setup
 			ranks="--include localhost:$$(echo "$$CUDA_VISIBLE_DEVICES" | cut -d, -f1-$(RANKS))"; fi; \
 		set -x; $(BIN)/deepspeed $$ranks examples/finetune.py $(ARGS)
 
+# The tests compile these on first use. This target lets that happen beside other work.
+ops: setup
+	cd tests && $(BIN)/python -c "from unit.common import build_ops_once; build_ops_once('simulated')"
+
 test: setup
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-install: setup
 	bash tests/check_install.sh
@@ -52,14 +62,20 @@ VERSION_TESTS ?= tests/unit/runtime/zero tests/unit/runtime/saving/test_waiting.
 define test_on
 @failed=; for version in $(1); do \
 	echo "transformers $$version"; \
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONDONTWRITEBYTECODE= \
-		PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
-		$(BIN)/python -m pytest $(2) $(ARGS) || failed="$$failed $$version"; \
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTHONPATH=$(CURDIR)/build/versions/$$version$${PYTHONPATH:+:$$PYTHONPATH} \
+		$(BIN)/python -m pytest --no-assemble $(2) $(ARGS) || failed="$$failed $$version"; \
 done; test -z "$$failed" || { echo "Failed with transformers$$failed"; exit 1; }
 endef
 
-test-short-set: setup $(CI_VERSIONS:%=build/versions/%/.installed)
-	$(call test_on,$(CI_VERSIONS),$(SHORT_SET))
+SHORT_SETS := $(CI_VERSIONS:%=short-set-%)
+.PHONY: $(SHORT_SETS)
+
+# Two at a time, since most of the time goes to imports, on one core.
+test-short-set: setup
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(SHORT_SETS)
+
+$(SHORT_SETS): short-set-%: setup build/versions/%/.installed
+	$(call test_on,$*,$(SHORT_SET))
 
 test-versions: test-releases test-oldest
 

@@ -26,9 +26,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The workers of pytest-xdist come after the process that starts them has assembled.
+    is_first = not hasattr(config, "workerinput")
     try:
         # An editable install runs build/tree, which would otherwise lag behind the repository.
-        if FORK.tree.exists() and not config.getoption("no_assemble") or config.getoption("pristine"):
+        if is_first and (FORK.tree.exists() and not config.getoption("no_assemble") or config.getoption("pristine")):
             FORK.assemble()
     except ForkError as error:
         raise pytest.UsageError(str(error)) from None

@@ -67,4 +67,4 @@ jobs:
       - run: make setup gpu-check
       - if: always()
         run: cat build/gpu-check.md >> "$GITHUB_STEP_SUMMARY"
-      - run: make test ARGS="-m multigpu --require-nccl"
+      - run: make test WORKERS=0 ARGS="-m multigpu --require-nccl"

@@ -37,6 +37,8 @@ SHARING = {"nccl": "nccl-shared-gpu", "gloo": "gloo-shared-gpu"}
 
 _context = multiprocessing.get_context("forkserver")
 _OUTCOMES = {"failed": pytest.fail, "skipped": pytest.skip, "xfailed": pytest.xfail}
+_PORTS_HELD = 16
+_port_holders = []
 
 
 class Ranks:
@@ -170,9 +172,15 @@ def placement(backend, rank, gpus):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that the system gives to no other socket for now, such as one of the tests that run beside this one."""
+    holder = socket.socket()
+    # It does not listen, so a server that asks for the port by number still gets it.
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    _port_holders.append(holder)
+    if len(_port_holders) > _PORTS_HELD:
+        _port_holders.pop(0).close()
+    return holder.getsockname()[1]
 
 
 def _start_server():
@@ -186,7 +194,8 @@ def _start_server():
 
 
 def _serve(pipe, rank, backend, environment, log, group):
-    os.setsid()
+    # Not a session, which Linux would schedule as a job of its own whatever `nice` says.
+    os.setpgid(0, 0)
     if hasattr(os, "SCHED_BATCH"):
         # gloo's thread would otherwise take the core from the thread whose lock it needs, and spin.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

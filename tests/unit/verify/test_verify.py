@@ -29,6 +29,9 @@ pytestmark = pytest.mark.multigpu
 
 BLOCK = {"zero_optimization": {"stage": 3}, "sequence_parallel": {"size": 2}}
 CHECKS = ["load", "plain", "packed", "padded", "prompt-masked", "save"]
+# A small model keeps the number of heads, and is as wide as they need.
+NARROW = dict(num_attention_heads=4, num_key_value_heads=2)
+SMALL = dict(NARROW, num_hidden_layers=2)
 
 
 @pytest.fixture(scope="module")
@@ -37,24 +40,24 @@ def ranks():
         yield started
 
 
-def run(ranks, kind="qwen2", config=BLOCK, sp_size=None, values=None, **options):
-    report = verify(transformers.AutoConfig.for_model(kind, **(values or {})), make_settings(config, 2, sp_size),
-                    ranks, **options)
+def run(ranks, kind="qwen2", config=BLOCK, sp_size=None, values=SMALL, **options):
+    report = verify(transformers.AutoConfig.for_model(kind, **values), make_settings(config, 2, sp_size), ranks,
+                    **options)
     return report, {check.name: check.result for check in report.checks}
 
 
 @pytest.mark.parametrize("kind, values", [
     ("llama", dict(tie_word_embeddings=True)),
     ("gpt2", {}),
-    ("gpt_neox", {}),
+    ("gpt_neox", dict(num_attention_heads=4)),
     ("gemma3_text", {}),
-    ("cohere2", {}),
+    ("cohere2", NARROW),
     ("phi3",
      dict(max_position_embeddings=131072,
           rope_parameters=dict(rope_type="longrope", short_factor=[1.0] * 48, long_factor=[4.0] * 48))),
-    ("mixtral", dict(output_router_logits=True)),
+    ("mixtral", dict(NARROW, output_router_logits=True)),
     ("deepseek_v2", dict(num_experts_per_tok=2, n_routed_experts=8, first_k_dense_replace=3)),
-    ("llama4_text", {}),
+    ("llama4_text", NARROW),
 ],
                          ids=lambda value: value if isinstance(value, str) else "")
 def test_unlike_architectures_are_exact(ranks, kind, values):
@@ -75,7 +78,7 @@ def test_others_are_refused_with_their_cause(ranks, kind, cause):
                              "another model's class"
                          ])
 def test_unusual_configs_are_built_small(ranks, kind, result):
-    report, _ = run(ranks, kind)
+    report, _ = run(ranks, kind, values={})
     assert report.result == result, report.as_text()
 
 
@@ -148,7 +151,6 @@ def test_a_load_that_does_not_shard(ranks):
     assert run(ranks, around=loaded_whole)[1] == {**dict.fromkeys(CHECKS, "exact"), "load": "mismatch"}
 
 
-NARROW = dict(num_attention_heads=4, num_key_value_heads=2)
 BF16 = dict(BLOCK, bf16=dict(enabled=True))
 
 
@@ -163,7 +165,7 @@ def in_both(dtype, wrong=()):
 ],
                          ids=["bf16 with a router", "fp16", "autocast"])
 def test_16_bits_err_as_an_unsharded_run_does(ranks, kind, config, dtype, widest):
-    report, results = run(ranks, kind, config, values=NARROW)
+    report, results = run(ranks, kind, config)
     assert results == in_both(dtype), report.as_text()
     for check in report.checks[7:-1]:
         assert widest / 20 < check.error < widest and widest / 20 < check.unsharded_error < widest, report.as_text()
@@ -183,7 +185,7 @@ def a_gradient_too_large_in_16_bits():
 
 
 def test_a_fault_that_only_16_bits_have(ranks):
-    report, results = run(ranks, "mixtral", BF16, values=NARROW, around=a_gradient_too_large_in_16_bits)
+    report, results = run(ranks, "mixtral", BF16, around=a_gradient_too_large_in_16_bits)
     assert results == in_both("bf16", [f"bf16 {name}" for name in CHECKS[1:-1]]), report.as_text()
     assert {check.worst_parameter for check in report.checks[7:-1]} == {"model.norm.weight"}
 
@@ -235,13 +237,13 @@ def registered_flash():
                          ids=["right", "told of no borders"])
 def test_flash_attention_runs_in_16_bits(ranks, around, wrong):
     with registered_flash():
-        report, results = run(ranks, config=BF16, values=NARROW, attention="flash_stand_in", around=around)
+        report, results = run(ranks, config=BF16, attention="flash_stand_in", around=around)
     assert results == in_both("bf16", wrong), report.as_text()
     assert "The steps in fp32 ran with sdpa." in report.notes
 
 
 def test_an_attention_that_cannot_run_here_is_not_passed_over(ranks):
-    report, _ = run(ranks, config=BF16, values=NARROW, attention="flash_attention_0")
+    report, _ = run(ranks, config=BF16, attention="flash_attention_0")
     assert report.result == "not tried" and "Plain PyTorch fails in bf16" in report.as_text()
 
 
@@ -250,7 +252,7 @@ def test_a_cache_that_would_join_packed_documents_gets_a_note(ranks):
 
 
 def test_a_model_that_is_no_language_model(ranks):
-    report, results = run(ranks, "resnet")
+    report, results = run(ranks, "resnet", values={})
     assert results == {"build": "not built"} and "no causal language model" in report.as_text()
 
 
@@ -270,5 +272,5 @@ def refuse_tf32():
 
 def test_an_image_that_turns_on_tf32_is_overruled(monkeypatch):
     monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
-    with RankPool(2) as ranks:
+    with RankPool(1) as ranks:
         assert ranks.run(refuse_tf32) is None
