@@ -35,7 +35,7 @@ class Wrapper:
         return self._find_original()
 
     @torch.compiler.disable(recursive=False)
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         return self._around(self._find_original(), *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
@@ -55,7 +55,7 @@ class TracedWrapper(Wrapper):
         super().__init__(find_original, around)
         self._traced = traced
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if torch.compiler.is_compiling() and is_fullgraph():
             return self._traced(*args, **kwargs)
         # torch.compile cannot resume in a try block, so it leaves this frame alone and keeps no variants of it.
@@ -82,7 +82,7 @@ class MethodPatch:
             # Looked up at each call, since libraries of fused kernels replace the class's method at any time.
             return own or getattr(type(module), name).__get__(module)
 
-        def original(*args: Any, **kwargs: Any) -> Any:
+        def original(*args: object, **kwargs: object) -> Any:
             return getattr(type(module), name)(module, *args, **kwargs) if own is None else own(*args, **kwargs)
 
         self._module, self._name, self._original = module, name, original
@@ -108,5 +108,5 @@ class MethodPatch:
         self.remove()
 
 
-def call_original(original: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def call_original(original: Callable, /, *args: object, **kwargs: object) -> Any:
     return original(*args, **kwargs)

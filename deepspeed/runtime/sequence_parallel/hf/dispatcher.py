@@ -7,7 +7,7 @@ Calls from any other model in the process go straight to the function that was r
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -76,7 +76,7 @@ class AttentionDispatcher:
     def _wrap(self, implementation: str, find_function: Callable[[], Callable]) -> Callable:
 
         def attention(module: nn.Module, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor,
-                      attention_mask: object, *args: Any, **kwargs: Any) -> tuple:
+                      attention_mask: object, *args: object, **kwargs: object) -> tuple:
             function, qkv = find_function(), (query, key, value)
             # A view comes from a wrapper inside the strategy, with whole sequences.
             if isinstance(module, LayerView):

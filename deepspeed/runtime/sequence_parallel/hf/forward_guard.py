@@ -91,7 +91,7 @@ class ForwardGuard:
             raise _Bypassed
 
     @torch.compiler.disable(recursive=False)
-    def _call(self, module: nn.Module, call: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, module: nn.Module, call: Callable, /, *args: object, **kwargs: object) -> Any:
         # Before ZeRO-3's hooks on that part have begun anything.
         if self._trial is not None and module is not self._trial.part and module in self._path:
             self._judge(module, args, kwargs)
@@ -99,12 +99,12 @@ class ForwardGuard:
             return call(*args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
-    def _enter(self, part: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _enter(self, part: nn.Module, forward: Callable, /, *args: object, **kwargs: object) -> Any:
         self._judge(part, args, kwargs)
         return forward(*args, **kwargs) if part in self._covered else self._around(part, forward, *args, **kwargs)
 
     @torch.compiler.disable(recursive=False)
-    def _try(self, part: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _try(self, part: nn.Module, forward: Callable, /, *args: object, **kwargs: object) -> Any:
         self._judge(part, args, kwargs)
         # TRL sends other methods through forward, for its hooks.
         if (shape := _shape_of_tokens(args, kwargs)) is None or self._is_idle():

@@ -83,7 +83,7 @@ def attend(function: Callable, module: nn.Module, qkv_BHsD: tuple, args: tuple, 
     return heads.gather_heads(attend_to_one_document(function, TRACE.kind, layer, qkv_BhSD, args, kwargs))
 
 
-def loss(loss_function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def loss(loss_function: Callable, /, *args: object, **kwargs: object) -> Any:
     """Some models pass on labels but drop their other arguments."""
     if TRACE.shift_labels is not None and models.is_stock_loss(loss_function):
         kwargs["shift_labels"] = TRACE.shift_labels

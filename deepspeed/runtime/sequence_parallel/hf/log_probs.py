@@ -110,7 +110,7 @@ def _targets(batch: Mapping[str, Any], group: ProcessGroup | None) -> torch.Tens
 
 
 def _score(attached: "SequenceParallelModel", labels_Bs: torch.Tensor, temperature: float, forward: Callable, /, *args:
-           Any, **kwargs: Any) -> Any:
+           Any, **kwargs: object) -> Any:
     from ..memory.tiled_loss import label_log_probs
 
     with attached.memory.lazy_logits():

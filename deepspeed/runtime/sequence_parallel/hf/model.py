@@ -143,7 +143,7 @@ class SequenceParallelModel:
 
     # torch.compile skips these frames, and compiles the model's own forward.
     @torch.compiler.disable(recursive=False)
-    def _forward(self, part: "PreTrainedModel", forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, part: "PreTrainedModel", forward: Callable, /, *args: object, **kwargs: object) -> Any:
         """Every call of a model on the path comes here."""
         if self._is_unsliced or self._loss is not None:
             return forward(*args, **kwargs)
@@ -287,7 +287,7 @@ class SequenceParallelModel:
         return output
 
     @torch.compiler.disable(recursive=False)
-    def _call_unsliced(self, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _call_unsliced(self, function: Callable, /, *args: object, **kwargs: object) -> Any:
         before, self._is_unsliced = self._is_unsliced, True
         try:
             with use_context(None):
@@ -309,7 +309,7 @@ class SequenceParallelModel:
         return fullgraph.forward_on_slice(self._path, self.settings.group, forward, inputs, problem)
 
     @torch.compiler.disable(recursive=False)
-    def _loss_function(self, loss_function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _loss_function(self, loss_function: Callable, /, *args: object, **kwargs: object) -> Any:
         return zero_without_labels(loss_function, self._loss, args, kwargs)
 
 

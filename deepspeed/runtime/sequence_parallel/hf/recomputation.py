@@ -29,8 +29,8 @@ def checkpoints_reenter(layers: Iterable[nn.Module], context: SequenceContext) -
         return stack.pop_all()
 
 
-def _checkpoint(checkpoint: Callable, context: SequenceContext, function: Callable, /, *args: Any,
-                **kwargs: Any) -> Any:
+def _checkpoint(checkpoint: Callable, context: SequenceContext, function: Callable, /, *args: object,
+                **kwargs: object) -> Any:
     # A script's own checkpoint function may look for the layer in function.__self__ or function.func.__self__.
     if isinstance(function, functools.partial):
         function = functools.partial(_in_context(function.func, context), *function.args, **function.keywords)
@@ -41,7 +41,7 @@ def _checkpoint(checkpoint: Callable, context: SequenceContext, function: Callab
 
 def _in_context(function: Callable, context: SequenceContext) -> Callable:
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         # A compiled graph has its own recomputation.
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
@@ -63,7 +63,7 @@ def reenter_around(modules: list[nn.Module], backbone: nn.Module) -> list[Method
 
 
 @torch.compiler.disable(recursive=False)
-def _reenter(forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _reenter(forward: Callable, /, *args: object, **kwargs: object) -> Any:
     with use_context(current_context() or carried_context(args, kwargs)):
         return forward(*args, **kwargs)
 

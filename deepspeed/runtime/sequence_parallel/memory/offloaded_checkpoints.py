@@ -80,7 +80,7 @@ class OffloadedCheckpoints:
             checkpointing.turn_off(self._model)
 
     @torch.compiler.disable(recursive=False)
-    def _checkpoint(self, checkpoint: Callable, function: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def _checkpoint(self, checkpoint: Callable, function: Callable, /, *args: object, **kwargs: object) -> Any:
         # The other inputs are shared by all layers. The graph keeps the hooks, so they must not hold the tensor.
         hidden, store = id(args[0]) if args else None, self.store
 

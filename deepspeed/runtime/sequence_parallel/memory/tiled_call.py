@@ -216,7 +216,7 @@ class _Keep(torch.autograd.Function):
         return tensors[0].new_empty(0, dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, *_: Any) -> tuple[None, ...]:
+    def backward(ctx: Any, *_: object) -> tuple[None, ...]:
         return (None, ) * len(ctx.needs_input_grad)
 
 

@@ -41,8 +41,8 @@ class Images:
 
 
 @torch.compiler.disable(recursive=False)
-def _model_forward(path: list["PreTrainedModel"], context: SequenceContext, forward: Callable, /, *args: Any,
-                   **inputs: Any) -> Any:
+def _model_forward(path: list["PreTrainedModel"], context: SequenceContext, forward: Callable, /, *args: object,
+                   **inputs: object) -> Any:
     return forward(*args, **_whole_inputs(path, context, inputs))
 
 
@@ -77,8 +77,8 @@ def _refuse_unequal_shapes(media: list, context: SequenceContext) -> None:
 
 
 @torch.compiler.disable(recursive=False)
-def _backbone_forward(path: list["PreTrainedModel"], context: SequenceContext, forward: Callable, /, *args: Any,
-                      **kwargs: Any) -> Any:
+def _backbone_forward(path: list["PreTrainedModel"], context: SequenceContext, forward: Callable, /, *args: object,
+                      **kwargs: object) -> Any:
     if kwargs.get("visual_pos_masks") is not None:
         raise ValueError(f"{type(path[0]).__name__} adds image features in several layers, which sequence "
                          "parallelism cannot slice. Train it on text, or without sequence parallelism.")

@@ -31,7 +31,7 @@ class LengthDependentRope:
         return wrap_forward(module, _with_highest_position)
 
 
-def _with_highest_position(context: SequenceContext, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _with_highest_position(context: SequenceContext, forward: Callable, /, *args: object, **kwargs: object) -> Any:
     bound = inspect.signature(forward).bind(*args, **kwargs)
     positions = bound.arguments["position_ids"]
     highest = positions.max().reshape(1)

@@ -57,7 +57,7 @@ class _Call:
         return output
 
     @torch.compiler.disable(recursive=False)
-    def backbone_forward(self, context: SequenceContext, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def backbone_forward(self, context: SequenceContext, forward: Callable, /, *args: object, **kwargs: object) -> Any:
         output = on_the_slice(self.backbone, context, forward, *args, **kwargs)
         own = getattr(output, "router_logits", None)
         if own and all(map(torch.is_tensor, own)):

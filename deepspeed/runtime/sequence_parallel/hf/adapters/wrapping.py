@@ -44,14 +44,14 @@ class _OnSlices:
         self._had_a_slice = False
 
     @torch.compiler.disable(recursive=False)
-    def call(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, forward: Callable, /, *args: object, **kwargs: object) -> Any:
         if (context := self._find_context(args, kwargs)) is None:
             return forward(*args, **kwargs)
         if is_pretrained_model(self._module):
             return self._on_slice(context, forward, *args, **kwargs)
         return self._in_one_gather(context, forward, args, kwargs)
 
-    def traced(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+    def traced(self, forward: Callable, /, *args: object, **kwargs: object) -> Any:
         """A whole model in one graph refuses its adapters by name. In a layer's graph, the break is torch's error."""
         return self.call(forward, *args, **kwargs) if fullgraph.TRACE.group is None else forward(*args, **kwargs)
 
@@ -73,7 +73,7 @@ class _OnSlices:
     def _in_one_gather(self, context: SequenceContext, forward: Callable, args: tuple, kwargs: dict) -> Any:
         inner = list(self._module.modules())[1:]
 
-        def run(*values: Any) -> Any:
+        def run(*values: object) -> Any:
             with gather_once.muted(inner):
                 return self._on_slice(context, forward, *values[:len(args)],
                                       **dict(zip(kwargs, values[len(args):], strict=True)))
