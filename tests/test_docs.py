@@ -143,11 +143,16 @@ def zero_init(run):
 
 
 def adapter(run):
-    handle = run()["handle"]
+    names = run()
+    parity_test = blocks(SECTIONS["architecture.md#add-a-model-family"])[1]
     try:
-        assert run()["error"] < 1e-5
+        run()
+        run()
+        exec(parity_test, names)
     finally:
-        handle.remove()
+        names["handle"].remove()
+    with pytest.raises(AssertionError):
+        exec(parity_test, names)
 
 
 def strategy(run):

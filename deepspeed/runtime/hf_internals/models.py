@@ -107,11 +107,11 @@ def next_tokens(labels: torch.Tensor, ignore_index: int) -> torch.Tensor:
     return nn.functional.pad(labels[..., 1:], (0, 1), value=ignore_index)
 
 
-def may_read_shift_labels(forward: Callable, *, written_for_shards: bool, used_loss_function: bool) -> bool:
+def may_read_shift_labels(forward: Callable, *, written_for_slices: bool, used_loss_function: bool) -> bool:
     """Whether a forward that gave no loss_function its shift_labels can be trusted to have used them.
 
     Args:
-        written_for_shards: the caller passed shift_labels, so code of its own will expect them.
+        written_for_slices: the caller passed shift_labels, so code of its own will expect them.
         used_loss_function: it called one without them.
     """
     # functools.wraps copies __module__, but not the globals.
@@ -122,7 +122,7 @@ def may_read_shift_labels(forward: Callable, *, written_for_shards: bool, used_l
         return True
     # A wrapper has a loss of its own if the forward inside would have called loss_function.
     has_own_loss = not stock or (not used_loss_function and "loss_function" in stock[-1].__code__.co_names)
-    return written_for_shards and has_own_loss and (bool(others) or not stock)
+    return written_for_slices and has_own_loss and (bool(others) or not stock)
 
 
 def _functions_in(wrapper: object) -> Iterator[FunctionType]:

@@ -10,12 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from deepspeed import comm as dist
+from deepspeed.utils.patching import Patch
+
+_ANCHORS = "gather_anchors"
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,7 @@ class SequenceContext:
             Padding belongs to the document before it, or at the start of a sample to the one after it.
         attention_mask: (B, S), False at padding.
         position_ids: the whole sequence's, (B, S) or (axes, B, S).
-        document_positions: (B, S), where a token lies in its document.
+        chunk_positions: (B, S), the positions by which transformers puts tokens into chunks of attention.
         loss_weight: the factor for the loss's gradient that `engine.shard_loader` gave the batch, if it did.
         has_own_positions: the collator or the caller supplied the position_ids.
         mask_override: "causal" or "all" if the batch had a 4-D mask, which takes the place of the model's own.
@@ -59,7 +64,7 @@ class SequenceContext:
     cu_seqlens: torch.Tensor
     attention_mask: torch.Tensor
     position_ids: torch.Tensor
-    document_positions: torch.Tensor
+    chunk_positions: torch.Tensor
     loss_weight: torch.Tensor | None = None
     has_own_positions: bool = True
     mask_override: str | None = None
@@ -67,12 +72,36 @@ class SequenceContext:
     attention_observer: Callable[..., None] | None = None
     cache: dict = field(default_factory=dict, init=False, repr=False)
 
+    @property
+    def document_starts(self) -> torch.Tensor:
+        """`cu_seqlens` as a (B, S) mask on the host."""
+        starts = torch.zeros(self.attention_mask.shape, dtype=torch.bool, device="cpu")
+        starts.view(-1)[self.cu_seqlens[:-1]] = True
+        return starts
+
     def gather(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """Join all ranks' slices along `dim`, from s to S. A collective, in forward and in backward.
 
         Backward sums the ranks' gradients, so each rank may go on to use any part of the result.
         """
-        return _Gather.apply(tensor, self.group, dim)
+        whole, anchor = _Gather.apply(tensor, self.group, dim)
+        if anchor.requires_grad and _ANCHORS in self.cache:
+            self.cache[_ANCHORS].append(anchor)
+        return whole
+
+    def call_with_gathers(self, function: Callable[[], _Result]) -> _Result:
+        """`function()`, whose backward reaches each `gather` in it, even on a rank that ignored what it gathered."""
+        anchors: list[torch.Tensor] = []
+        with Patch(self.cache, **{_ANCHORS: anchors}):
+            output = function()
+        if not anchors:
+            return output
+        leaves, structure = tree_flatten(output)
+        for index, leaf in enumerate(leaves):
+            if torch.is_tensor(leaf) and leaf.is_floating_point():
+                leaves[index] = leaf + torch.cat(anchors).sum().to(leaf)
+                break
+        return tree_unflatten(leaves, structure)
 
     def slice(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """This rank's part along `dim`, from S to s. A copy, so that the whole tensor can be freed."""
@@ -144,12 +173,13 @@ def own_slice(tensor: torch.Tensor, group: ProcessGroup, dim: int = 1) -> torch.
 
 
 class _Gather(torch.autograd.Function):
+    """Its second output is empty. What depends on that leads here in backward, and holds no memory."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: ProcessGroup, dim: int) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, group: ProcessGroup, dim: int) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.group, ctx.dim = group, dim
-        return gather_sequence(tensor, group, dim)
+        return gather_sequence(tensor, group, dim), tensor.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, grad: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return reduce_scatter_sequence(grad, ctx.group, ctx.dim), None, None

@@ -12,9 +12,7 @@ from ..context import SequenceContext, gather_sequence
 
 def key_ranges(context: SequenceContext, pattern: Pattern) -> tuple[torch.Tensor, torch.Tensor]:
     """Each query sees the real tokens from the first result up to, but not including, the second. Both are (B, S)."""
-    begins_BS = torch.zeros(context.attention_mask.shape, dtype=torch.bool)
-    begins_BS.view(-1)[context.cu_seqlens[:-1]] = True
-    (start_BS, stop_BS), (first_BS, end_BS) = _ranges(context, pattern), _runs(begins_BS)
+    (start_BS, stop_BS), (first_BS, end_BS) = _ranges(context, pattern), _runs(context.document_starts)
     return start_BS.maximum(first_BS), stop_BS.minimum(end_BS)
 
 
@@ -29,7 +27,7 @@ def _ranges(context: SequenceContext, pattern: Pattern) -> tuple[torch.Tensor, t
         blocks_BS = (value if value.shape[1] == length else gather_sequence(value, context.group)).cpu()
         return _runs((blocks_BS != blocks_BS.roll(1, 1)) | (blocks_BS < 0))
     if kind == "chunk":
-        start_BS = index_BS - context.document_positions % value
+        start_BS = index_BS - context.chunk_positions % value
         return start_BS, start_BS + value
     if kind == "around":
         return index_BS - value, index_BS + value + 1

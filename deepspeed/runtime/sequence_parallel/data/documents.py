@@ -77,4 +77,4 @@ def make_context(group: ProcessGroup, position_ids: torch.Tensor, positions_BS: 
                            cu_seqlens=torch.cat((starts, starts.new_tensor([valid_BS.numel()]))),
                            attention_mask=valid_BS,
                            position_ids=position_ids,
-                           document_positions=positions_BS if gaps_split and begins_BS.any() else index_BS - first_BS)
+                           chunk_positions=positions_BS if gaps_split and begins_BS.any() else index_BS - first_BS)

@@ -11,7 +11,7 @@ import torch
 
 IGNORE_INDEX = -100
 LABEL_KEYS = ("labels", "shift_labels")
-# engine.shard_loader adds these two, which no model takes.
+# engine.shard_loader adds these two, which no model takes. Scripts see the keys, so those keep their names.
 LOSS_WEIGHT = "loss_weight"
 ACCUMULATION_STEP = "window_place"
 

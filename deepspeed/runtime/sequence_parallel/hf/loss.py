@@ -75,7 +75,7 @@ class ModelLoss:
                 "shift_labels, so it would take them for the whole sequence's, as TRL's DPO and KTO trainers do. "
                 "Train without sequence parallelism, or use deepspeed.sequence_parallel_log_probs.")
         if self._pending and not models.may_read_shift_labels(forward,
-                                                              written_for_shards=self._given_shifted
+                                                              written_for_slices=self._given_shifted
                                                               and not self._whole,
                                                               used_loss_function=self.used_loss_function):
             raise RuntimeError(f"{name} did not compute its loss with a loss_function that takes shift_labels, so its "
@@ -111,8 +111,8 @@ def with_loss(output: Any, loss: torch.Tensor) -> Any:
 
 
 @torch.compiler.disable(recursive=False)
-def zero_without_labels(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:
-    """Call a model's loss_function, and give 0 for a slice with no labels where a mean gives NaN."""
+def loss_of_slice(loss_function: Callable, current: ModelLoss | None, args: tuple, kwargs: dict) -> Any:
+    """Call a model's loss_function with shift_labels, in tiles if it can be. Without labels it gives 0, not NaN."""
     if current is not None:
         current.used_loss_function = True
     if "shift_labels" not in inspect.signature(loss_function).parameters:

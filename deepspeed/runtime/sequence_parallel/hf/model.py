@@ -32,7 +32,7 @@ from . import fullgraph, refusals
 from .adapters.installed import ModelAdapters
 from .dispatcher import DISPATCHER
 from .forward_guard import ForwardGuard
-from .loss import ModelLoss, loss_of, with_loss, zero_without_labels
+from .loss import ModelLoss, loss_of, with_loss, loss_of_slice
 from .mask import sequence_masks
 from .recomputation import checkpoints_reenter
 
@@ -310,7 +310,7 @@ class SequenceParallelModel:
 
     @torch.compiler.disable(recursive=False)
     def _loss_function(self, loss_function: Callable, /, *args: object, **kwargs: object) -> Any:
-        return zero_without_labels(loss_function, self._loss, args, kwargs)
+        return loss_of_slice(loss_function, self._loss, args, kwargs)
 
 
 def _refuse_backward(_: torch.Tensor) -> NoReturn:

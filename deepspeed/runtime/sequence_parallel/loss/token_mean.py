@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The loss of a whole sequence, from the losses of its shards."""
+"""The loss of a whole sequence, from the losses of its slices."""
 
 import math
 from typing import Any
@@ -28,22 +28,22 @@ def sequence_parallel_loss(loss: torch.Tensor,
     """The mean loss over all labelled tokens of a sequence that is split across ranks.
 
     The result is the same float32 scalar on every rank, ready for ``engine.backward``. It is a collective: one
-    all-reduce of two numbers, nothing in backward, and no host sync. A shard with no labels adds nothing, even if its
+    all-reduce of two numbers, nothing in backward, and no host sync. A slice with no labels adds nothing, even if its
     ``loss`` is NaN, and a sequence with no labels gives 0.
 
     Args:
-        loss: this rank's scalar loss over its shard.
+        loss: this rank's scalar loss over its slice.
         shift_labels: the labels, of any shape, that ``loss`` was computed from. They are only counted.
         group: the sequence-parallel process group. By default the engine's, or the one that
-            ``register_with_transformers`` made. With neither, the shard is the whole sequence.
+            ``register_with_transformers`` made. With neither, the slice is the whole sequence.
         reduction: how ``loss`` combines its tokens, ``"mean"`` or ``"sum"``.
         ignore_index: the label of tokens that do not count.
 
     Raises:
-        ValueError: if ``loss`` is not one number, or mixes a model's whole ``.loss`` with a term of the shard.
+        ValueError: if ``loss`` is not one number, or mixes a model's whole ``.loss`` with a term of the slice.
     """
     if reduction not in ("mean", "sum"):
-        raise ValueError(f'reduction is {reduction!r}. It says how the shard\'s loss was made: "mean" or "sum".')
+        raise ValueError(f'reduction is {reduction!r}. It says how the slice\'s loss was made: "mean" or "sum".')
     if loss.numel() != 1:
         raise ValueError(f"The loss has shape {tuple(loss.shape)}. Pass one number: its mean over the labelled "
                          'tokens, or their sum with reduction="sum".')

@@ -50,6 +50,12 @@ def own_documents(context, forward, hidden):
     return context.slice(torch.cat(parts, 1))
 
 
+def with_a_halo(context, forward, hidden):
+    """For one document. Rank 0 has no use for what it gathers."""
+    tails, rank = context.gather(hidden[:, None, -2:]), context.layout.rank
+    return forward(torch.cat((tails[:, rank - 1], hidden), 1))[:, 2:] if rank else forward(hidden)
+
+
 class Adapter:
 
     def __init__(self, on_slice=by_document):
@@ -125,6 +131,11 @@ class TestOwnAdapter(DistributedTest):
         with registered(Adapter(own_documents)):
             assert_exact(block_engine(build(change)), packed_batch(0, [3, 4, 3, 14]), change)
 
+    @pytest.mark.parametrize("change", [None, with_checkpoints], ids=["plain", "checkpoints"])
+    def test_a_rank_may_ignore_what_it_gathers(self, change):
+        with registered(Adapter(with_a_halo)):
+            assert_exact(block_engine(build(change)), random_batch(0), change)
+
     def test_a_recomputation_gets_the_context_of_its_own_forward(self):
         batches = [packed_batch(0, [5, 19]), packed_batch(1, [14, 4, 6])]
 
@@ -151,11 +162,13 @@ class TestOwnAdapter(DistributedTest):
             assert current_context() is context
             return by_document(context, forward, hidden)
 
+        batch = packed_batch(0, [5, 9, 9], [13, 10])
         with registered(Adapter(record)):
-            through_the_block(block_engine(build()), packed_batch(0, [5, 9, 9], [13, 10]))
+            through_the_block(block_engine(build()), dict(batch, position_ids=batch["position_ids"] + 2))
         first, second = seen
         assert first is second and current_context() is None
         assert first.cu_seqlens.tolist() == [0, 5, 14, 24, 37, 48]
+        assert first.document_starts.nonzero().tolist() == [[0, 0], [0, 5], [0, 14], [1, 0], [1, 13]]
         assert first.attention_mask.sum(1).tolist() == [23, 23]
         assert (first.layout.seq_length, first.layout.start) == (24, 12 * torch.distributed.get_rank())
         with pytest.raises(AttributeError):

@@ -24,8 +24,8 @@ def wrap_forward(module: nn.Module, on_slice: Callable[..., Any]) -> Handle:
 
     That holds in a recomputation too. With whole sequences, as in `generate`, the module runs unchanged.
 
-    `on_slice` may call `forward` any number of times, and ranks need not agree on that number: ZeRO-3 gathers the
-    weights inside a layer once for all of the calls.
+    `on_slice` may call `forward` and the module's parts many times, and ranks need not agree on how often: ZeRO-3
+    gathers the weights inside a layer once for all of the calls. Every rank must use the same weights.
 
     Args:
         on_slice: gets the SequenceContext, the module's own forward, and the arguments of the call.
@@ -65,8 +65,8 @@ class _OnSlices:
                 f"{type(self._module).__name__} is run again in backward by a checkpoint that starts inside its "
                 "decoder layer's forward, or hides that layer's attention mask and position_ids, so sequence "
                 "parallelism cannot tell which batch it is for. Checkpoint whole decoder layers with "
-                "model.gradient_checkpointing_enable() or torch's checkpoint_wrapper, or wrap their forward after "
-                "deepspeed.initialize.")
+                "transformers' own activation checkpointing or torch's checkpoint_wrapper, or wrap their forward "
+                "after deepspeed.initialize.")
         return context
 
     @torch.compiler.disable
@@ -74,8 +74,9 @@ class _OnSlices:
         inner = list(self._module.modules())[1:]
 
         def run(*values: object) -> Any:
+            named = dict(zip(kwargs, values[len(args):], strict=True))
             with gather_once.muted(inner):
-                return self._on_slice(context, forward, *values[:len(args)],
-                                      **dict(zip(kwargs, values[len(args):], strict=True)))
+                return context.call_with_gathers(
+                    lambda: self._on_slice(context, forward, *values[:len(args)], **named))
 
         return gather_once.call(inner, run, (*args, *kwargs.values()))
