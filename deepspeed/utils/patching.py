@@ -4,7 +4,7 @@
 """Replaces attributes until they are explicitly put back."""
 
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
 _ABSENT = object()
@@ -28,8 +28,10 @@ class Handles:
         self._undo += [handle if callable(handle) else handle.remove for handle in handles]
 
     def remove(self) -> None:
-        while self._undo:
-            self._undo.pop()()
+        """If one raises, the others are still removed."""
+        with ExitStack() as stack:
+            while self._undo:
+                stack.callback(self._undo.pop(0))
 
     @contextmanager
     def removed_on_error(self) -> Iterator[None]:

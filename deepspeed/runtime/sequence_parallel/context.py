@@ -54,6 +54,7 @@ class SequenceContext:
         chunk_positions: (B, S), the positions by which transformers puts tokens into chunks of attention.
         loss_weight: the factor for the loss's gradient that `engine.shard_loader` gave the batch, if it did.
         has_own_positions: the collator or the caller supplied the position_ids.
+        has_equal_shapes: all ranks passed the model tensors of the same shapes, also those that are not per token.
         mask_override: "causal" or "all" if the batch had a 4-D mask, which takes the place of the model's own.
         strategy: the name of the AttentionStrategy.
         attention_observer: is shown each attention call, while a model's first forward is checked.
@@ -67,6 +68,7 @@ class SequenceContext:
     chunk_positions: torch.Tensor
     loss_weight: torch.Tensor | None = None
     has_own_positions: bool = True
+    has_equal_shapes: bool = False
     mask_override: str | None = None
     strategy: str = "ulysses"
     attention_observer: Callable[..., None] | None = None

@@ -8,8 +8,8 @@ It imports hf/ only for a job that uses it, since that imports torch._dynamo.
 
 import functools
 import logging
+import sys
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
 from types import ModuleType
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
@@ -19,6 +19,7 @@ from torch import nn
 from deepspeed.runtime.config_input import DeepSpeedConfigError
 from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
 from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.rollback import transaction, undo_on_failure
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.utils import groups, log_dist_once
 from deepspeed.utils.patching import Handles, Patch
@@ -38,8 +39,6 @@ if TYPE_CHECKING:
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-# What a failure of the deepspeed.initialize that is running has to undo.
-_rollback: ContextVar[Handles | None] = ContextVar("rollback", default=None)
 
 
 def rolls_back_on_error(initialize: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
@@ -49,15 +48,14 @@ def rolls_back_on_error(initialize: Callable[_Arguments, _Result]) -> Callable[_
     @functools.wraps(initialize)
     def run(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         mpu = groups.mpu
-        rollback = Handles(_resume_zero_init, _snapshot(groups, "mpu", "mesh_device"),
-                           _snapshot(parallel_state_sp, "_SEQUENCE_PARALLEL_GROUP", "_SEQUENCE_DATA_PARALLEL_GROUP"),
-                           _snapshot(SequenceParallelSupport, "mpu_is_for_a_block"))
-        token = _rollback.set(rollback)
         try:
-            with rollback.removed_on_error():
+            with transaction():
+                undo_on_failure(
+                    _resume_zero_init, _snapshot(groups, "mpu", "mesh_device"),
+                    _snapshot(parallel_state_sp, "_SEQUENCE_PARALLEL_GROUP", "_SEQUENCE_DATA_PARALLEL_GROUP"),
+                    _snapshot(SequenceParallelSupport, "mpu_is_for_a_block"))
                 return initialize(*args, **kwargs)
         finally:
-            _rollback.reset(token)
             # select_mpu may have hidden it from this engine.
             groups.mpu = groups.mpu or mpu
 
@@ -129,11 +127,13 @@ class SequenceParallelSupport:
         undo = Handles()
         if block is not None:
             self._attached, undo = _attach_block(engine, block)
+        elif attached := _attached_earlier(engine.module):
+            self._attached = attached
         elif (find := SequenceParallelSupport.find_registered) is not None:
             self._attached, undo = find(engine.module, engine.sequence_parallel_size > 1, trains)
         undo.add(*(Patch(model, owner=self).install() for model in self._attached))
-        if (rollback := _rollback.get()) is not None:
-            rollback.add(undo, *_optimizer_snapshots(engine.client_optimizer), engine.destroy)
+        # The models get their earlier owner back first, or destroy would detach them.
+        undo_on_failure(engine.destroy, undo, *_optimizer_snapshots(engine.client_optimizer))
         # Whether each rank loads its own samples, for shard_loader to slice.
         self.shards_data = block is not None or (engine.mpu is parallel_state_sp and bool(self._attached))
         if config.get("sequence_parallel_size",
@@ -191,6 +191,14 @@ class SequenceParallelSupport:
         for model in self._attached:
             if model.owner is self:
                 model.detach()
+
+
+def _attached_earlier(root: nn.Module) -> list["SequenceParallelModel"]:
+    if f"{__package__}.hf.attach" not in sys.modules:
+        return []
+    from .hf.attach import attached_models
+
+    return attached_models(root)
 
 
 def _attach_block(engine: "DeepSpeedEngine",

@@ -64,6 +64,13 @@ def test_a_second_install_is_refused():
         patch.install()
 
 
+def test_a_handle_that_raises_does_not_stop_the_others():
+    items = {}
+    with pytest.raises(ZeroDivisionError):
+        Handles(Patch(items, key=1).install(), lambda: 1 / 0).remove()
+    assert not items
+
+
 def test_handles_are_removed_in_reverse_and_only_on_error():
     items = dict(key=0)
     handles = Handles()

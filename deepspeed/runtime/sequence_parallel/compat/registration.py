@@ -18,7 +18,6 @@ from ..engine import SequenceParallelSupport
 from ..hf.attach import attach_to
 from ..hf.dispatcher import DISPATCHER
 from ..hf.model import ModelSettings, SequenceParallelModel
-from ..hf.refusals import refuse_virtual_tokens
 from .hand_slices import HandSlices
 
 if TYPE_CHECKING:
@@ -75,13 +74,8 @@ class Registration:
         return not self._is_current() or is_off or any(layer in model.modules for model in SequenceParallelModel.all())
 
     def find_models(self, root: nn.Module, has_mpu: bool, trains: bool) -> tuple[list[SequenceParallelModel], Handles]:
-        """The sequence-parallel models of an engine whose config has no block, as `attach_to` returns them."""
-        inside = list(models.outermost_models(root))
-        if attached := list(filter(None, map(SequenceParallelModel.of, inside))):
-            refuse_virtual_tokens(root)
-            for model in attached:
-                model.guard.watch(root)
-            return attached, Handles()
+        """`attach_to`, for an engine with no block in its config and no attached model, if it is the one meant."""
+        inside = models.outermost_models(root)
         is_named = trains and self._is_pending and any(model.config.model_type == self._config.model_type
                                                        for model in inside)
         if not self._is_current() or not (has_mpu or is_named):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
+from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
 
@@ -34,6 +35,8 @@ class _Summary(NamedTuple):
     cu_seqlens: int
     # The state of each key in _CHECKED, as a digit.
     states: int
+    # A checksum for all tensors among the inputs. This alone may differ.
+    shapes: int
 
     def state_of(self, key: str) -> int:
         return self.states // 10**_CHECKED.index(key) % 10
@@ -79,7 +82,8 @@ def build_context(inputs: dict, group: ProcessGroup, tag: BatchTag | None, *, ga
         message = torch.cat((message, documents.describe_slice(batch_size, inputs["position_ids"], inputs)))
     # A host sync, the price of an error on every rank instead of a hang in attention.
     messages = gather_messages(message, group, tokens.device)
-    _refuse_misfits([_Summary(*theirs[:len(summary)].tolist()) for theirs in messages])
+    summaries = [_Summary(*theirs[:len(summary)].tolist()) for theirs in messages]
+    _refuse_misfits([theirs._replace(shapes=0) for theirs in summaries])
     positions = inputs["position_ids"]
     unmasked = inputs.get("attention_mask") is None or (tag is not None and "attention_mask" in tag.made)
     context = documents.join_slices([theirs[len(summary):] for theirs in messages],
@@ -88,7 +92,10 @@ def build_context(inputs: dict, group: ProcessGroup, tag: BatchTag | None, *, ga
                                     positions,
                                     inputs,
                                     gaps_split=gaps_split and unmasked)
-    return replace(context, has_own_positions=has_own_positions, mask_override=given)
+    return replace(context,
+                   has_own_positions=has_own_positions,
+                   has_equal_shapes=len(set(summaries)) == 1,
+                   mask_override=given)
 
 
 def shift_across_slices(labels_Bs: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
@@ -128,9 +135,11 @@ def _summarize(inputs: dict, group: ProcessGroup, *, from_loader: bool, has_pair
     cu_seqlens = [] if inputs.get("cu_seq_lens_q") is None else inputs["cu_seq_lens_q"].flatten().tolist()
     spans_all = not cu_seqlens or (0 if from_loader else batch_size *
                                    length) < cu_seqlens[-1] <= batch_size * length * dist.get_world_size(group)
+    shapes = [(key, leaf.shape) for key in sorted(inputs) for leaf in tree_leaves(inputs[key])
+              if torch.is_tensor(leaf)]
     return _Summary(batch_size, length, sum(axes),
                     _checksum(cu_seqlens) if spans_all else -1,
-                    sum(state(key) * 10**place for place, key in enumerate(_CHECKED)))
+                    sum(state(key) * 10**place for place, key in enumerate(_CHECKED)), _checksum(shapes))
 
 
 def _refuse_misfits(slices: list[_Summary]) -> None:

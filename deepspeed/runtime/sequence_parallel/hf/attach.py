@@ -34,6 +34,15 @@ def language_models(root: nn.Module, config: "PretrainedConfig | None" = None) -
     return chosen
 
 
+def attached_models(root: nn.Module) -> list[SequenceParallelModel]:
+    """Those in `root` that are sequence-parallel already. From now on they may be called through `root`."""
+    if attached := list(filter(None, map(SequenceParallelModel.of, models.outermost_models(root)))):
+        refuse_virtual_tokens(root)
+    for model in attached:
+        model.guard.watch(root)
+    return attached
+
+
 def attach_to(root: nn.Module,
               settings: ModelSettings,
               config: "PretrainedConfig | None" = None) -> tuple[list[SequenceParallelModel], Handles]:

@@ -41,21 +41,25 @@ class AttentionDispatcher:
 
     def __init__(self) -> None:
         self.find_slice: SliceFinder | None = None
-        self._users: set[object] = set()
+        self._users: dict[object, str | None] = {}
         self._functions: dict[str, Callable] = {}
         self._handles = Handles()
         self._seen_configs = WeakIdKeyDictionary()
 
-    def acquire(self, user: object, implementation: str | None) -> None:
-        """Intercept an implementation, at least until `release(user)`. `user` is any token."""
+    def acquire(self, user: object, implementation: str | None, type_with_mixers: str | None = None) -> None:
+        """Intercept an implementation, at least until `release(user)`. `user` is any token.
+
+        Args:
+            type_with_mixers: the user's model type, if it has adapted token mixers. A plain copy would lack those.
+        """
         if not self._users:
             epoch_start_hooks.append(self._intercept_all)
             self._handles.add(lambda: epoch_start_hooks.remove(self._intercept_all), self._functions.clear)
-        self._users.add(user)
+        self._users[user] = type_with_mixers
         self._intercept(implementation or "")
 
     def release(self, user: object) -> None:
-        self._users.discard(user)
+        self._users.pop(user, None)
         if not self._users:
             self._handles.remove()
 
@@ -90,6 +94,7 @@ class AttentionDispatcher:
                 tag = self._tag_for(module, query, key, kwargs.get("position_ids"))
                 if tag is None or tag.group is None:
                     return function(module, *qkv, attention_mask, *args, **kwargs)
+                self._refuse_without_adapters(module)
                 context = context_for_plain_model(module, query, attention_mask, kwargs, tag)
                 if QueryTemperature().matches(module) and QUERY_TRANSFORM not in vars(module):
                     qkv = (at_global_temperature(module, query, context), key, value)
@@ -97,6 +102,14 @@ class AttentionDispatcher:
             return _attend(function, module, qkv, context, kernel, args, kwargs)
 
         return attention
+
+    def _refuse_without_adapters(self, module: nn.Module) -> None:
+        model_type = getattr(getattr(module, "config", None), "model_type", None)
+        if model_type and model_type in self._users.values():
+            raise ValueError(
+                f"A {model_type} model that is not sequence-parallel was given a slice, but the one that "
+                "is needs LayerAdapters. Call it through deepspeed.sequence_parallel_log_probs, pass it to "
+                "UlyssesSPAttentionHF.register_with_transformers, or give it the whole sequence.")
 
     def _tag_for(self, module: nn.Module, query: torch.Tensor, key: torch.Tensor,
                  positions: object) -> BatchTag | None:

@@ -73,6 +73,12 @@ def sequence_parallel_log_probs(model: nn.Module,
         if (attached := SequenceParallelModel.of(language_model)) is None:
             (attached, ), undo = attach_to(language_model, _settings_beside(tag.group if tag else default_group()))
             stack.callback(undo.remove)
+            is_trained = torch.is_grad_enabled() and any(param.requires_grad for param in language_model.parameters())
+            if is_trained and attached.settings.group is not None and attached.recomputes_adapted_layers():
+                raise ValueError(
+                    f"{type(model).__name__} has no engine, so its LayerAdapters last only for this call, "
+                    "but activation checkpointing needs them in backward. Pass its engine, or call this "
+                    "under torch.no_grad().")
         group = attached.settings.group
         if group is not None and not attached.is_slice(language_model, batch, weight=batch.get(LOSS_WEIGHT)):
             group = None

@@ -115,15 +115,16 @@ class SequenceParallelModel:
         return self
 
     def _install(self) -> None:
-        self.memory = MemoryOptimizations(self.model, self._backbone, self.settings.memory)
-        self._handles.add(self.memory)
         self._adapters = ModelAdapters(self._path)
+        self.memory = MemoryOptimizations(self.model, self._backbone, self.settings.memory,
+                                          self._adapters.overlaps_a_mixer)
+        self._handles.add(self.memory)
         self._unfit_for_fullgraph, self._may_mix_tokens = "", False
         if self.settings.group is not None:
             self._handles.add(self._adapters, functools.partial(DISPATCHER.release, self._token))
             self._adapters.install()
             self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
-            DISPATCHER.acquire(self._token, hf_attention.implementation(self._backbone.config))
+            self._intercept_attention()
         self.guard = ForwardGuard(self._path, self._forward, self._traced, lambda: self._is_unsliced)
         self._handles.add(self.guard)
         if hasattr(type(self.model), "generate"):
@@ -134,6 +135,17 @@ class SequenceParallelModel:
 
     def detach(self) -> None:
         self._handles.remove()
+
+    def _intercept_attention(self) -> None:
+        config = self._backbone.config
+        DISPATCHER.acquire(self._token, hf_attention.implementation(config),
+                           config.model_type if self._adapters.in_mixers else None)
+
+    def recomputes_adapted_layers(self) -> bool:
+        """Whether backward will run a layer that has an adapter again."""
+        adapted = {module for _, module in self._adapters.on_layers}
+        return any(layer.training and checkpointing.is_on(layer) and not adapted.isdisjoint(layer.modules())
+                   for layer in self._checkpointed_layers)
 
     def _wrap_loss_function(self) -> None:
         """Again before each forward, since a script may set its own at any time."""
@@ -195,7 +207,7 @@ class SequenceParallelModel:
             self._may_mix_tokens = False
         implementation = hf_attention.implementation(self._backbone.config)
         refusals.refuse_unwrapped_implementation(implementation, type(self.model).__name__)
-        DISPATCHER.acquire(self._token, implementation)
+        self._intercept_attention()
         return None if implementation in self._checked_implementations else refusals.AttentionCheck()
 
     @torch.compiler.disable
@@ -304,8 +316,11 @@ class SequenceParallelModel:
         if (self._is_unsliced or fullgraph.TRACE.group is not None or tokens_of(inputs) is None
                 or not self.is_slice(part, inputs, weight=inputs.get(LOSS_WEIGHT))):
             return forward(*args, **kwargs)
-        is_bypassed = part is not self.model and self.guard.is_replaced(self.model)
-        problem = "a forward that was replaced after registering" if is_bypassed else self._unfit_for_fullgraph
+        problem = self._unfit_for_fullgraph
+        if part is not self.model and self.guard.is_replaced(self.model):
+            problem = "a forward that was replaced after registering"
+        elif self.settings.attention_strategy != "ulysses":
+            problem = "another attention_strategy than ulysses"
         return fullgraph.forward_on_slice(self._path, self.settings.group, forward, inputs, problem)
 
     @torch.compiler.disable(recursive=False)

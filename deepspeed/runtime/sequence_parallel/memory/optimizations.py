@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Applies the config's memory keys to one model."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
@@ -23,17 +24,21 @@ if TYPE_CHECKING:
 class MemoryOptimizations:
     """Installed when it is made, until `remove()`.
 
+    Args:
+        mixes_tokens: tells the MLPs that must not be cut into tiles.
+
     Raises:
         DeepSpeedConfigError: if the model has nothing that a key could apply to.
     """
 
-    def __init__(self, model: "PreTrainedModel", backbone: "PreTrainedModel", config: MemoryConfig) -> None:
+    def __init__(self, model: "PreTrainedModel", backbone: "PreTrainedModel", config: MemoryConfig,
+                 mixes_tokens: Callable[[torch.nn.Module], bool]) -> None:
         self._model, self._tiled_loss = model, config.tiled_loss
         self._handles = Handles()
         self.offload: OffloadedCheckpoints | None = None
         with self._handles.removed_on_error():
             if config.tiled_mlp:
-                self._handles.add(*tile_mlps(backbone, tile_tokens(config.tiled_mlp)))
+                self._handles.add(*tile_mlps(backbone, tile_tokens(config.tiled_mlp), mixes_tokens))
             if config.offload_checkpoints:
                 self.offload = OffloadedCheckpoints(model)
                 self._handles.add(self.offload)

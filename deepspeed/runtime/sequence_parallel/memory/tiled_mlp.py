@@ -22,15 +22,20 @@ from .tiled_call import TiledCall, recomputed
 _FEWEST_TOKENS = 256
 
 
-def tile_mlps(backbone: nn.Module, tile_tokens: int | None) -> list[MethodPatch]:
+def tile_mlps(backbone: nn.Module, tile_tokens: int | None, mixes_tokens: Callable[[nn.Module],
+                                                                                   bool]) -> list[MethodPatch]:
     if not (found := list(models.mlps(backbone))):
         raise DeepSpeedConfigError(f"sequence_parallel.tiled_mlp is on, but {type(backbone).__name__} has no MLP "
                                    "that is a module of its own. Turn it off.")
-    return [MethodPatch(mlp, "forward", functools.partial(_forward, mlp, tile_tokens)) for mlp in found]
+    return [MethodPatch(mlp, "forward", functools.partial(_forward, mlp, tile_tokens, mixes_tokens)) for mlp in found]
 
 
 @torch.compiler.disable
-def _forward(mlp: nn.Module, tile_tokens: int | None, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+def _forward(mlp: nn.Module, tile_tokens: int | None, mixes_tokens: Callable[[nn.Module], bool], forward: Callable, /,
+             *args: Any, **kwargs: Any) -> Any:
+    if mixes_tokens(mlp):
+        _warn(mlp, "a LayerAdapter says that tokens are mixed in it or around it")
+        return forward(*args, **kwargs)
     values = (*args, *kwargs.values())
     if not all(
             torch.is_tensor(value) and value.ndim > 1 and value.shape[:-1] == values[0].shape[:-1]

@@ -12,13 +12,15 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
+from deepspeed import sequence_parallel_log_probs
 from deepspeed.runtime.sequence_parallel.context import current_context
 from deepspeed.runtime.sequence_parallel.hf.adapters import register_layer_adapter, wrap_forward
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, plain_step, random_batch,
-                         tiny_model, token_mean)
+                         sgd_engine, tiny_model, token_mean)
 
-from .scripts import block_engine, shard, through_the_block, ulysses_engine, with_lora
+from .scripts import (block_engine, on_rank_0, public_function, register, shard, through_the_block, ulysses_engine,
+                      with_lora)
 
 
 class ConvolvedMLP(nn.Module):
@@ -30,6 +32,21 @@ class ConvolvedMLP(nn.Module):
 
     def forward(self, hidden):
         return self.mlp(self.convolution(hidden.mT).mT[:, :hidden.shape[1]])
+
+
+class RunningSum(nn.Module):
+
+    def forward(self, hidden):
+        return hidden.cumsum(1) / 4
+
+
+class SummingMLP(nn.Sequential):
+    """Nothing in its structure shows that it mixes tokens."""
+
+
+def with_running_sums(model):
+    for layer in model.model.layers:
+        layer.mlp = SummingMLP(RunningSum(), layer.mlp.mlp)
 
 
 def by_document(context, forward, hidden):
@@ -58,11 +75,11 @@ def with_a_halo(context, forward, hidden):
 
 class Adapter:
 
-    def __init__(self, on_slice=by_document):
-        self.on_slice = on_slice
+    def __init__(self, on_slice=by_document, kind=ConvolvedMLP):
+        self.on_slice, self.kind = on_slice, kind
 
     def matches(self, module):
-        return isinstance(module, ConvolvedMLP)
+        return isinstance(module, self.kind)
 
     def install(self, module):
         return wrap_forward(module, self.on_slice)
@@ -135,6 +152,44 @@ class TestOwnAdapter(DistributedTest):
     def test_a_rank_may_ignore_what_it_gathers(self, change):
         with registered(Adapter(with_a_halo)):
             assert_exact(block_engine(build(change)), random_batch(0), change)
+
+    @pytest.mark.parametrize("kind", [SummingMLP, RunningSum], ids=["the MLP", "a part of it"])
+    def test_tiled_mlp_leaves_a_mixer_whole(self, kind):
+        with registered(Adapter(kind=kind)):
+            engine = block_engine(build(with_running_sums), keys=dict(tiled_mlp=4))
+            assert_exact(engine, packed_batch(0, [5, 19]), with_running_sums)
+
+    def test_tiled_mlp_inside_a_mixer_makes_no_collectives(self):
+        with registered(Adapter(own_documents)):
+            assert_exact(block_engine(build(), keys=dict(tiled_mlp=4)), packed_batch(0, [3, 4, 3, 14]))
+
+    @pytest.mark.parametrize("kind", [SummingMLP, RunningSum], ids=["the same layer", "a part of it"])
+    def test_of_two_adapters_the_outer_or_the_later_is_used(self, kind):
+        with registered(Adapter(None, kind)), registered(Adapter(kind=SummingMLP)):
+            assert_exact(block_engine(build(with_running_sums)), packed_batch(0, [5, 19]), with_running_sums)
+
+    def test_a_layer_that_is_added_after_registering(self):
+        batch, model = random_batch(0), build(with_running_sums)
+        want = plain_step(build(with_running_sums), [batch])
+        with registered(Adapter(kind=RunningSum)):
+            mpu = register(model)
+            for layer in model.model.layers:
+                layer.mlp[0] = RunningSum()
+            assert_same_step(engine_step(sgd_engine(model, engine_config(1), mpu=mpu), [batch], public_function), want)
+
+    def test_a_reference_model_is_adapted_or_refused(self):
+        batch, reference = random_batch(0), build().to(device())
+        ids = batch["input_ids"]
+        want = reference(input_ids=ids).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None])[..., 0]
+        with registered(Adapter()):
+            engine = block_engine(build(), stage=1)
+            (mine, ) = engine.shard_loader(on_rank_0(batch))
+            torch.testing.assert_close(sequence_parallel_log_probs(reference, mine)[:, :-1], want)
+            with pytest.raises(ValueError, match="needs LayerAdapters"):
+                reference(input_ids=mine["input_ids"], position_ids=mine["position_ids"])
+            with_checkpoints(reference)
+            with pytest.raises(ValueError, match="LayerAdapters last only for this call"):
+                sequence_parallel_log_probs(reference, mine)
 
     def test_a_recomputation_gets_the_context_of_its_own_forward(self):
         batches = [packed_batch(0, [5, 19]), packed_batch(1, [14, 4, 6])]

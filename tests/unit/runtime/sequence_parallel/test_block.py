@@ -14,8 +14,8 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from unit.common import DistributedTest
-from unit.oracle import (Step, assert_same_update, engine_config, plain_step, random_batch, saved, sgd_engine,
-                         tiny_model, token_mean, whole_weights)
+from unit.oracle import (Step, assert_same_step, assert_same_update, engine_config, engine_step, plain_step,
+                         random_batch, saved, sgd_engine, tiny_model, token_mean, whole_weights)
 from unit.util import logged_warnings
 
 from . import scripts
@@ -162,6 +162,14 @@ class TestEveryTokenWeighsTheSame(DistributedTest):
         samples, model = [sample(number) for number in range(3)], tiny_model()
         engine = scripts.ulysses_engine(model, engine_config(gradient_accumulation_steps=2), lr=LR)
         assert_trains_on([samples[:2], samples[2:]], train(engine, engine.shard_loader(samples[dist.get_rank()::2])))
+
+    def test_a_second_engine_without_the_block_takes_the_model_over(self):
+        batches = [random_batch(0)]
+        want = plain_step(tiny_model(), batches)
+        first = scripts.block_engine(tiny_model(), stage=0)
+        second = sgd_engine(first.module, engine_config(0), mpu=first.mpu)
+        first.destroy()
+        assert_same_step(engine_step(second, batches, scripts.through_the_block), want)
 
     def test_training_data(self):
         samples = [random_batch(number, length=11, prompt=2 * number) for number in range(4)]

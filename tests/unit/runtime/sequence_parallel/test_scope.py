@@ -164,6 +164,18 @@ class TestOtherModels(DistributedTest):
         assert torch.equal(engine.module.generate(**prompt, **options), plain.generate(**prompt, **options))
 
 
+class TestImages(DistributedTest):
+
+    def test_the_ranks_compare_their_shapes_in_the_one_all_gather_of_a_forward(self):
+        engine = scripts.block_engine(vision_language_model("llava"), stage=0)
+        (batch, ) = engine.shard_loader(scripts.on_rank_0(random_batch(0)))
+        with mock.patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as all_gather:
+            engine(**batch)
+        assert all_gather.call_count == 1
+        with pytest.raises(ValueError, match="media of different shapes"):
+            engine(**batch, pixel_values=torch.zeros(1 + dist.get_rank(), 3, 8, 8, device=device()))
+
+
 def logits_of_a_slice(model, batch):
     return model(**{key: scripts.my_slice(batch[key]) for key in ("input_ids", "position_ids")}).logits
 

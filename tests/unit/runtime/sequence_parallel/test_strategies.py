@@ -4,13 +4,14 @@
 """An AttentionStrategy of a user's own gets every kernel, with its documents, padding and window."""
 
 import pytest
+import torch
 
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.sequence_parallel.attention import register_attention_strategy
 from unit.common import DistributedTest
-from unit.oracle import assert_same_step, engine_step, packed_batch, padded_batch, plain_step, tiny_model
+from unit.oracle import assert_same_step, engine_step, packed_batch, padded_batch, plain_step, random_batch, tiny_model
 
-from .scripts import block_engine, through_the_block
+from .scripts import block_engine, register, shard, through_the_block
 
 
 class GatherEverything:
@@ -35,6 +36,14 @@ class TestOwnStrategy(DistributedTest):
         engine = block_engine(tiny_model(**options), keys=dict(attention_strategy="gather"))
         assert_same_step(engine_step(engine, [batch], through_the_block), want)
         assert strategy.calls == 2
+
+    def test_one_graph_is_refused(self):
+        register_attention_strategy("gather", GatherEverything())
+        model = tiny_model()
+        register(model)
+        engine = block_engine(model, stage=0, keys=dict(attention_strategy="gather"))
+        with pytest.raises(Exception, match="another attention_strategy"):
+            torch.compile(engine.module, backend="eager", fullgraph=True)(**shard(random_batch(0)))
 
     @pytest.mark.parametrize("name, message", [("ring", "must be one of ulysses"), (2, "must be a name")])
     def test_an_unknown_one_is_refused(self, name, message):

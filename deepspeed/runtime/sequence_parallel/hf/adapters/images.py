@@ -53,7 +53,8 @@ def _whole_inputs(path: list["PreTrainedModel"], context: SequenceContext, input
         key for key in models.forward_parameters(path[0])
         if key not in text_keys and any(map(torch.is_tensor, tree_leaves(inputs.get(key))))
     ]
-    _refuse_unequal_shapes([inputs[key] for key in media], context)
+    if not context.has_equal_shapes:
+        _refuse_unequal_shapes([inputs[key] for key in media], context)
     if not media:
         return inputs
     if inputs.get("inputs_embeds") is not None:

@@ -13,7 +13,7 @@ from torch import nn
 from deepspeed.utils.patching import Handles, Patch
 
 from ..recomputation import reenter_around
-from .registry import LayerAdapter, mixes_tokens, outermost_matches, registered_adapters
+from .registry import LayerAdapter, mixes_tokens, registered_adapters
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -22,6 +22,17 @@ if TYPE_CHECKING:
 class Match(NamedTuple):
     adapter: LayerAdapter
     module: nn.Module
+
+
+def _outermost_matches(adapters: list[LayerAdapter], modules: list[nn.Module]) -> list[Match]:
+    """`modules` has each parent before its children. The last adapter that matches a module gets it."""
+    found, inside = [], set[nn.Module]()
+    for module in modules:
+        matching = (adapter for adapter in reversed(adapters) if module not in inside and adapter.matches(module))
+        if (adapter := next(matching, None)) is not None:
+            found.append(Match(adapter, module))
+            inside.update(module.modules())
+    return found
 
 
 class ModelAdapters:
@@ -41,21 +52,26 @@ class ModelAdapters:
 
     def _match(self) -> None:
         self._adapters = registered_adapters()
-        layers = [module for module in self._text_model.modules() if module not in self._path]
+        self._modules = list(self._text_model.modules())
+        layers = [module for module in self._modules if module not in self._path]
+        # One for each token mixer: a second would take the sequence that the first has gathered for a slice.
+        mixers = _outermost_matches(list(filter(mixes_tokens, self._adapters)), layers)
+        self.in_mixers = {inner for _, module in mixers for inner in module.modules()}
         self.on_layers = [
-            Match(adapter, module) for adapter in self._adapters for module in outermost_matches(adapter, layers)
-        ]
+            match for adapter in self._adapters if not mixes_tokens(adapter)
+            for match in _outermost_matches([adapter], layers)
+        ] + mixers
         self.on_models = [
             Match(adapter, part) for adapter in self._adapters for part in self._path if adapter.matches(part)
         ]
 
     def covered_modules(self) -> set[nn.Module]:
         """Those in which an adapter answers for any mixing of tokens."""
-        return {
-            inner
-            for adapter, module in (*self.on_layers, *self.on_models) if mixes_tokens(adapter)
-            for inner in module.modules()
-        }
+        return self.in_mixers.union(*(part.modules() for adapter, part in self.on_models if mixes_tokens(adapter)))
+
+    def overlaps_a_mixer(self, module: nn.Module) -> bool:
+        """Whether `module` is an adapted token mixer, holds one or lies inside one."""
+        return bool(self.in_mixers) and not self.in_mixers.isdisjoint(module.modules())
 
     def unfit_for_fullgraph(self) -> str:
         """The adapters that a whole model in one graph would have to do without, if there are any."""
@@ -75,8 +91,8 @@ class ModelAdapters:
         self._forwards = {module: vars(module).get("forward") for _, module in self.on_layers}
 
     def refresh(self) -> bool:
-        """Again, if a library has given a layer another forward or the registry has changed. Whether it has."""
-        if self._adapters == registered_adapters() and all(
+        """Again, if the registry, the model's layers or an adapted layer's forward has changed. Whether one has."""
+        if self._adapters == registered_adapters() and self._modules == list(self._text_model.modules()) and all(
                 vars(module).get("forward") is forward for module, forward in self._forwards.items()):
             return False
         self.remove()

@@ -3,7 +3,6 @@
 # DeepSpeed Team
 """The seam for kinds of layer that need more than their slice."""
 
-from collections.abc import Iterable
 from typing import Protocol
 
 from torch import nn
@@ -15,7 +14,8 @@ class LayerAdapter(Protocol):
     """Makes one kind of module give, on a slice, its part of what it gives on the whole sequence.
 
     An adapter answers for all that is inside a module which it matches: a convolution or a recurrence in there is no
-    longer refused. One that mends less sets `mixes_tokens = False`.
+    longer refused, and gets no other such adapter. Of two for one module, the later is used. One that mends less
+    sets `mixes_tokens = False`.
     """
 
     def matches(self, module: nn.Module) -> bool:
@@ -52,13 +52,3 @@ def registered_adapters() -> tuple[LayerAdapter, ...]:
 
 def mixes_tokens(adapter: LayerAdapter) -> bool:
     return getattr(adapter, "mixes_tokens", True)
-
-
-def outermost_matches(adapter: LayerAdapter, modules: Iterable[nn.Module]) -> list[nn.Module]:
-    """`modules` has each parent before its children."""
-    found, inside = [], set[nn.Module]()
-    for module in modules:
-        if module not in inside and adapter.matches(module):
-            found.append(module)
-            inside.update(module.modules())
-    return found
