@@ -4,14 +4,18 @@
 """Counts a job's data-parallel replicas, and checks the three batch sizes against that count."""
 
 import math
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from deepspeed import comm as dist
 from deepspeed.comm.world import find_world
 
-from .config_input import DeepSpeedConfigError, is_count
+from .config_values import DeepSpeedConfigError, is_count
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
-from .sequence_parallel.config import read_sequence_parallel_config
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+    from .config import DeepSpeedConfig
 
 BATCH_KEYS = (TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU, GRADIENT_ACCUMULATION_STEPS)
 
@@ -21,14 +25,23 @@ class BatchSizeError(DeepSpeedConfigError, AssertionError, ValueError):
 
 
 class Replicas(NamedTuple):
+    """A data-parallel size, with where it came from for error messages."""
     size: int
     origin: str
     # Whether an mpu, a mesh or the config said how the world is split.
     declared: bool
 
 
-def count_replicas(config: dict, mpu: Any = None, mesh_device: Any = None) -> Replicas:
-    """The number of model replicas that train on different samples."""
+def count_replicas(config: dict, mpu: object = None, mesh_device: "DeviceMesh | None" = None) -> Replicas:
+    """The number of model replicas that train on different samples. It needs no process group, and sends nothing.
+
+    Args:
+        mpu: a module or object with any of Megatron's get_*_world_size functions.
+        mesh_device: a mesh with a "sequence_parallel" dimension.
+
+    Raises:
+        BatchSizeError: the sequence-parallel sizes differ, or do not fit the world.
+    """
     world = find_world()
     if world is None:
         return Replicas(1, "there is no process group and no launcher", False)
@@ -38,8 +51,7 @@ def count_replicas(config: dict, mpu: Any = None, mesh_device: Any = None) -> Re
         "the mpu": _ask(mpu, "get_sequence_parallel_world_size"),
         "the device mesh": mesh_device and dist.get_world_size(mesh_device.get_group(mesh_dim="sequence_parallel")),
         "sequence_parallel_size in the config": positive_integer(config, "sequence_parallel_size"),
-        "sequence_parallel.size in the config": block.size if
-        (block := read_sequence_parallel_config(config)) else None,
+        "sequence_parallel.size in the config": positive_integer(config, "sequence_parallel.size"),
     }
     sp_sizes = {source: size for source, size in stated.items() if size}
     if len(set(sp_sizes.values())) > 1:
@@ -67,6 +79,9 @@ def resolve_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) 
     Args:
         provisional: the job is still being set up. Sizes may be missing, and an mpu that is yet to come may split
             the world, so only sizes that no split would fit are refused.
+
+    Raises:
+        BatchSizeError: with the values that would fit.
     """
     sizes = {key: size for key in BATCH_KEYS if (size := positive_integer(config, key))}
     if provisional and TRAIN_BATCH_SIZE not in sizes:
@@ -82,7 +97,7 @@ def resolve_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) 
     raise BatchSizeError(_mismatch(total, sizes, replicas))
 
 
-def check_batch_attributes(config: Any) -> None:
+def check_batch_attributes(config: "DeepSpeedConfig") -> None:
     """For code that sets the sizes on a DeepSpeedConfig, and has it work out the others again."""
     sizes = {key: getattr(config, key) for key in BATCH_KEYS}
     resolve_batch_sizes(sizes, Replicas(config.world_size, "the config's world_size", True), provisional=False)
@@ -104,7 +119,10 @@ def _mismatch(total: int, factors: dict[str, int], replicas: Replicas) -> str:
 
 
 def positive_integer(config: dict, key: str) -> int | None:
-    value: Any = config.get(key)
+    """The value of `key`, which may have dots, or None if it is absent. Raises BatchSizeError if it is no count."""
+    value: Any = config
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
     if value is None:
         return None
     if not is_count(value):
@@ -112,7 +130,7 @@ def positive_integer(config: dict, key: str) -> int | None:
     return int(value)
 
 
-def _ask(mpu: Any, question: str) -> int | None:
+def _ask(mpu: object, question: str) -> int | None:
     """An mpu answers only some questions, and none before its groups exist."""
     try:
         return getattr(mpu, question)()

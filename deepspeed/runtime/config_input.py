@@ -10,7 +10,6 @@ import os
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,7 @@ import hjson
 from deepspeed.utils import logger
 
 from .config_spelling import warn_about_typos
+from .config_values import DeepSpeedConfigError
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
 
 AUTO = "auto"
@@ -38,14 +38,6 @@ _TEXT = re.compile(
     r"workspace|key|attr|prefix|arg_mappings)($|\.)")
 _INTEGER = re.compile(r"[+-]?\d+(_\d+)*")
 _FLOAT = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-
-
-class DeepSpeedConfigError(Exception):
-    """The config cannot be used as it is."""
-
-
-def is_count(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and float(value).is_integer() and not value < 1
 
 
 def read_config(config: dict | str | os.PathLike) -> dict:

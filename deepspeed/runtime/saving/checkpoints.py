@@ -38,8 +38,6 @@ def save(engine: Any, save_dir: str, tag: Any, save_latest: bool, write: Callabl
     """`write` is given the tag to write under."""
     wait_for_all_ranks(_WHAT)
     prepare(engine)
-    if engine._unfilled_guard is not None:
-        engine._unfilled_guard.check()
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     engine._checkpoint_tag_validation(tag)
     with propagate_errors(_WHAT):

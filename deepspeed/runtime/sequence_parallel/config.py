@@ -5,7 +5,7 @@
 
 from typing import NamedTuple
 
-from deepspeed.runtime.config_input import DeepSpeedConfigError, is_count
+from deepspeed.runtime.config_values import DeepSpeedConfigError, is_count
 
 KEY = "sequence_parallel"
 

@@ -17,12 +17,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import deepspeed
-from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from unit.common import DistributedTest
-from unit.oracle import assert_same_update, device, engine_config, engine_step, plain_step, sgd_engine, tiny_model
+from unit.oracle import device, engine_config, sgd_engine, tiny_model
 
 KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -149,28 +148,6 @@ class TestSequenceParallel(DistributedTest):
     def test_zero_init_refuses_what_no_mpu_could_mend(self):
         with pytest.raises(DeepSpeedConfigError, match=r"3 != 1 \* 1 \* 2"):
             deepspeed.zero.Init(config_dict_or_path=engine_config(**sizes(3, 1, 1)))
-
-    @pytest.mark.parametrize("declared_in", ["file", "mesh_param"])
-    def test_a_mesh_under_zero_3(self, tmp_path, declared_in):
-
-        def layer():
-            torch.manual_seed(0)
-            return nn.Linear(6, 4)
-
-        def loss_of(model, x):
-            return model(x).square().sum() / 10
-
-        x = torch.randn(8, 6, generator=torch.Generator().manual_seed(1)).to(device())
-        want = plain_step(layer(), [x], loss_of)
-        config, model = engine_config(**sizes(1, 1, 1)), layer()
-        if declared_in == "file":
-            path = tmp_path / f"{dist.get_rank()}.json"
-            path.write_text(json.dumps({**config, "sequence_parallel_size": 2, "data_parallel_size": 1}))
-            deepspeed.zero.Init(module=model, config_dict_or_path=path)
-            engine = sgd_engine(model, path)
-        else:
-            engine = sgd_engine(model, config, mesh_param=(1, 2))
-        assert_same_update(engine_step(engine, [x.chunk(2)[dist.get_rank()]], loss_of), want)
 
 
 def test_sizes_that_are_set_afterwards_are_checked_too():

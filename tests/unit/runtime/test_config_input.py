@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import deepspeed
+from deepspeed import comm as dist
 from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.runtime.config_input import normalize_config
 from unit.common import DistributedTest
-from unit.oracle import engine_config
+from unit.oracle import assert_same_update, device, engine_config, engine_step, plain_step, sgd_engine
 from unit.util import logged_warnings
 
 MICRO = {"train_micro_batch_size_per_gpu": 2}
@@ -171,3 +172,28 @@ class TestInitialize(DistributedTest):
     def test_clipping_may_stay_auto_where_nothing_is_trained(self):
         engine, *_ = deepspeed.initialize(model=nn.Linear(2, 2), config=engine_config(gradient_clipping="auto"))
         assert engine(torch.ones(2, device=engine.device)).shape == (2, )
+
+
+class TestMesh(DistributedTest):
+
+    @pytest.mark.parametrize("declared_in", ["file", "mesh_param"])
+    def test_a_mesh_under_zero_3(self, tmp_path, declared_in):
+
+        def layer():
+            torch.manual_seed(0)
+            return nn.Linear(6, 4)
+
+        def loss_of(model, x):
+            return model(x).square().sum() / 10
+
+        x = torch.randn(8, 6, generator=torch.Generator().manual_seed(1)).to(device())
+        want = plain_step(layer(), [x], loss_of)
+        config, model = engine_config(train_batch_size=1, gradient_accumulation_steps=1), layer()
+        if declared_in == "file":
+            path = tmp_path / f"{dist.get_rank()}.json"
+            path.write_text(json.dumps({**config, "sequence_parallel_size": 2, "data_parallel_size": 1}))
+            deepspeed.zero.Init(module=model, config_dict_or_path=path)
+            engine = sgd_engine(model, path)
+        else:
+            engine = sgd_engine(model, config, mesh_param=(1, 2))
+        assert_same_update(engine_step(engine, [x.chunk(2)[dist.get_rank()]], loss_of), want)

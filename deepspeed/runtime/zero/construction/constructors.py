@@ -10,8 +10,6 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from deepspeed.runtime.zero.meta.meta_parameters import default_device_is_meta
-
 # These make the same values in every floating type, or random ones.
 _ANY_DTYPE = ("empty", "zeros", "ones", "eye")
 # The dtype that each tensor would have had, but for its values.
@@ -20,12 +18,10 @@ _kept_exact = WeakIdKeyDictionary()
 exact_ranges = 0
 
 
-def construct(function: Callable, dtype: torch.dtype | None, device: torch.device | None, args: tuple,
-              kwargs: dict) -> torch.Tensor:
-    if kwargs.get("out") is not None:
-        return function(*args, **kwargs)
-    if kwargs.get("device") is None and device is not None and not default_device_is_meta():
-        kwargs["device"] = device
+def construct(function: Callable, dtype: torch.dtype | None, args: tuple, kwargs: dict) -> torch.Tensor:
+    """Call a constructor such as torch.zeros. A floating result gets `dtype`, unless that would change its values."""
+    if (out := kwargs.get("out")) is not None:
+        return function(*args, **{**kwargs, "device": out.device})
     if dtype is None or kwargs.get("dtype") is not None:
         return function(*args, **kwargs)
     # What is computed from a range, such as RoPE's frequencies, needs its precision even where the range does not.

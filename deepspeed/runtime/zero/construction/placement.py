@@ -10,7 +10,23 @@ import torch
 from torch import nn
 
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.meta.meta_parameters import prepare_meta_module
+from deepspeed.runtime.zero.meta.unfilled_guard import list_names, tensor_slots
 from deepspeed.runtime.zero.utils import is_quantized_partition, is_zero_param
+
+
+def prepare_for_sharding(module: nn.Module, device: torch.device, *, move: bool) -> None:
+    """Give a model's meta buffers storage on `device`, and with `move` put its other buffers there too."""
+    prepare_meta_module(module, device)
+    if move:
+        move_all_but_parameters(module, device)
+
+
+def refuse_meta_tensors(module: nn.Module) -> None:
+    """Raise RuntimeError for any. It is for an engine that does not shard, and so cannot give them storage."""
+    if names := [name for name, (owner, key) in tensor_slots(module).items() if getattr(owner, key).is_meta]:
+        raise RuntimeError(f"{list_names(names)}: on the meta device, with no values. Below ZeRO stage 3, fill the "
+                           "model before deepspeed.initialize, as with load_state_dict(weights, assign=True).")
 
 
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:

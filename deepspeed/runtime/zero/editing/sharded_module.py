@@ -90,7 +90,8 @@ def _explain_failure(module: nn.Module, _inputs: Any, _output: Any) -> None:
 
 def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, _metadata: Any, _strict: bool, _missing: list,
                       _unexpected: list, errors: list[str]) -> None:
-    meta_parameters.before_load(module, state_dict, prefix)
+    meta_parameters.shard_pending_meta_modules()
+    _prepare_meta_buffers(module, state_dict, prefix)
     params: dict[str, Any] = module._parameters
     for name, param in params.items():
         key = prefix + name
@@ -111,6 +112,17 @@ def _load_into_shards(module: nn.Module, state_dict: dict, prefix: str, _metadat
             _overwrite(param, value, errors)
         # What is left for torch is to copy, or assign, the parameter to itself.
         state_dict[key] = param
+
+
+def _prepare_meta_buffers(module: nn.Module, state_dict: dict, prefix: str) -> None:
+    for key in [key for key in module._buffers if meta_parameters.was_meta(module, key)]:
+        value, buffer = state_dict.get(prefix + key), getattr(module, key)
+        if torch.is_tensor(value) and not value.is_meta and buffer is not None and value.shape == buffer.shape:
+            # With assign=True torch would keep the value's device.
+            state_dict[prefix + key] = value.to(buffer.device)
+            if not buffer.is_floating_point():
+                # Its right values may be all -1, which looks unfilled.
+                vars(module)["_ds_meta_buffers"].discard(key)
 
 
 def _overwrite(param: Any, value: torch.Tensor, call: list) -> None:

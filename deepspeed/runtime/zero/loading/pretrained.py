@@ -13,6 +13,7 @@ import torch
 
 import deepspeed
 from deepspeed import comm as dist
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.config_input import precision_is_auto, read_config
 from deepspeed.runtime.hf_internals import loading, names, patterns, quantizers, shard_loading, stock_loader
 from deepspeed.runtime.zero.loading.deferred import DeferredAllocation
@@ -31,12 +32,11 @@ class PretrainedLoader:
 
     Args:
         init: the zero.Init.
-        session: its InitSession.
-        dtype_is_open: it was given no dtype and no config, so the dtype is from_pretrained's to choose.
+        dtype_is_auto: it was given no dtype and no config, so the dtype is from_pretrained's to choose.
     """
 
-    def __init__(self, init: Any, session: Any, dtype_is_auto: bool) -> None:
-        self._init, self._session = init, session
+    def __init__(self, init: Any, dtype_is_auto: bool) -> None:
+        self._init = init
         self._dtype_is_auto = dtype_is_auto
         self._made_by_from_pretrained = loading.is_called_by_from_pretrained()
         self._weights = PretrainedWeights(lambda: init, in_block=not self._made_by_from_pretrained)
@@ -59,7 +59,9 @@ class PretrainedLoader:
     def detach(self) -> None:
         self._undo.close()
 
-    def enter_block(self, scope: ExitStack) -> None:
+    def enter_block(self, scope: ExitStack, barrier: StoreBarrier) -> None:
+        """Call when the block starts or resumes. `scope` ends with it, and `barrier` tells of ranks that failed."""
+        self._barrier = barrier
         if self._made_by_from_pretrained and not self._init.quantized_initialization:
             # The weights are loaded after this block, and nothing of ours runs in between.
             scope.enter_context(shard_loading.install_until_loaded(self._weights))
@@ -81,9 +83,9 @@ class PretrainedLoader:
             if self._loading:
                 return from_pretrained(*args, **kwargs)
             missing_hook = self._missing_hook()
-            self._session.meta_modules.shard()
+            self._init.meta_modules.shard()
             # Only the constructor runs under zero.Init's patches. They would round what the loader computes.
-            with mock.patch.object(self, "_loading", True), self._session.switched(on=False):
+            with mock.patch.object(self, "_loading", True), self._init_patches(on=False):
                 with self._loading_whole(missing_hook) if missing_hook else self._loading_into_shards():
                     result = from_pretrained(*args, **kwargs)
                 model = result[0] if isinstance(result, tuple) else result
@@ -94,6 +96,21 @@ class PretrainedLoader:
             return result
 
         return load
+
+    @contextmanager
+    def _init_patches(self, on: bool) -> Iterator[None]:
+        """Whether modules are sharded, and constructors changed. It is quicker than patching every class anew."""
+        self._switch(on)
+        try:
+            yield
+        finally:
+            self._switch(not on)
+
+    def _switch(self, on: bool) -> None:
+        init = self._init
+        init.patched = on
+        if init.tensor_overrides:
+            init._add_tensor_creation_wrappers() if on else init._remove_tensor_creation_wrappers()
 
     def _missing_hook(self) -> str | None:
         """The name for lack of which the model cannot be built in shards."""
@@ -140,10 +157,10 @@ class PretrainedLoader:
             init.dtype = chosen_dtype
         torch.set_default_dtype(init.dtype)
         try:
-            with self._session.switched(on=True):
+            with self._init_patches(on=True):
                 with self._before_weights():
                     yield
-                self._session.meta_modules.shard()
+                self._init.meta_modules.shard()
         finally:
             torch.set_default_dtype(chosen_dtype)
             init.dtype = init_dtype
@@ -151,7 +168,7 @@ class PretrainedLoader:
     @contextmanager
     def _expecting_checkpoint(self) -> Iterator[None]:
         # A rank that could not find the model has raised by now, and one that has to download it is late.
-        self._session.barrier.wait(_ADVICE, fail_if_alone=False, on_poll=working_set.serve_requests)
+        self._barrier.wait(_ADVICE, fail_if_alone=False, on_poll=working_set.serve_requests)
         self.deferred_allocation = deferred_allocation = DeferredAllocation().__enter__()
         try:
             with without_garbage_collection():

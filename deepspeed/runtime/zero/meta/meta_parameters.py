@@ -11,14 +11,16 @@ import functools
 import importlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 import deepspeed
-from deepspeed.runtime.zero.sharding import working_set
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
 
 # The dtype that zero.Init owes a parameter it has not sharded yet. This cannot be an attribute: accelerate rebuilds a
 # parameter on the meta device by passing all its attributes to the constructor.
@@ -28,15 +30,23 @@ _ALL_BITS = 0xFF
 
 
 class MetaModules:
-    """The modules built inside one zero.Init that hold meta tensors.
+    """The modules built inside one zero.Init that hold meta tensors. As a context, it shards them at its end.
 
     They cost no memory, so they stay ordinary modules until the block ends or something needs their storage. Until
     then a parent's constructor can read, tie and initialise them as in plain PyTorch.
     """
 
-    def __init__(self, init: Any) -> None:
+    def __init__(self, init: "Init") -> None:
         self._init = init
         self._roots: dict[int, nn.Module] = {}
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.shard()
+        self._roots = {}
 
     def add(self, module: nn.Module) -> None:
         """Note a module whose constructor has just finished."""
@@ -49,6 +59,7 @@ class MetaModules:
         _make_fillable(module)
 
     def shard(self) -> None:
+        """Shard the modules noted so far. It is a collective if there are any."""
         roots, self._roots = self._roots, {}
         for root in roots.values():
             # A parameter that accelerate rebuilt after its module's constructor has no entry yet.
@@ -56,22 +67,19 @@ class MetaModules:
                 for param in root.parameters():
                     if param.is_meta and param.is_floating_point():
                         init_dtypes.setdefault(param, self._init.dtype)
-                with working_set.paused():
-                    self._init._keep_in_fp32(root)
+                self._init._keep_in_fp32(root)
             prepare_meta_module(root, self._init.local_device)
             self._init._convert_to_zero_parameters(root.parameters(), apply_init_dtype=True)
 
-    def forget(self) -> None:
-        self._roots = {}
-
 
 def shard_pending_meta_modules() -> None:
+    """MetaModules.shard for the zero.Init block that is open, if any."""
     if init := deepspeed.zero.partition_parameters.top_level_context:
-        init.session.meta_modules.shard()
+        init.meta_modules.shard()
 
 
 def prepare_meta_module(root: nn.Module, device: torch.device) -> None:
-    """Before a `root` with meta tensors is sharded: put its buffers on `device`, and let load_state_dict fill it."""
+    """Before a `root` with meta tensors is sharded: put its buffers on `device`, and make to_empty harmless."""
     holders = [module for module in root.modules() if any(tensor.is_meta for tensor in _tensors(module))]
     for module in holders:
         _make_fillable(module)
@@ -93,10 +101,12 @@ def allocate_unfilled(param: nn.Parameter, device: torch.device) -> None:
 
 
 def fill_as_unfilled(out: torch.Tensor, _start: int = 0) -> None:
+    """Set every bit of a contiguous tensor."""
     out.view(-1).view(torch.uint8).fill_(_ALL_BITS)
 
 
 def default_device_is_meta() -> bool:
+    """Whether the caller is under torch.device("meta"). It asks a constructor that zero.Init leaves alone."""
     return torch.empty_strided((), ()).is_meta
 
 
@@ -117,7 +127,7 @@ def was_meta(module: nn.Module, key: str) -> bool:
 
 
 def is_unfilled(tensor: torch.Tensor) -> torch.Tensor:
-    """A boolean scalar on the tensor's device."""
+    """Whether it still lacks values, as a boolean scalar on its device."""
     if tensor.is_floating_point() or tensor.is_complex():
         return tensor.isnan().any()
     return (tensor.reshape(-1).view(torch.uint8) == _ALL_BITS).all() & (tensor.numel() > 0)
@@ -138,23 +148,10 @@ def _make_fillable(module: nn.Module) -> None:
         vars(module).update(_ds_meta_buffers=set(), _apply=functools.partial(_apply, module))
 
 
-def _apply(module: nn.Module, function: Callable, *args: Any, **kwargs: Any) -> nn.Module:
+def _apply(module: nn.Module, function: Callable, *args: bool, **kwargs: bool) -> nn.Module:
     """to_empty, here or on any parent, would put the whole module on every rank, in memory that looks filled."""
     if "to_empty" in getattr(function, "__qualname__", ""):
         shard_pending_meta_modules()
         if not any(tensor.is_meta for tensor in _tensors(module)):
             return module
     return type(module)._apply(module, function, *args, **kwargs)
-
-
-def before_load(module: nn.Module, state_dict: dict, prefix: str) -> None:
-    """Call when load_state_dict reaches `module`."""
-    shard_pending_meta_modules()
-    for key in [key for key in module._buffers if was_meta(module, key)]:
-        value, buffer = state_dict.get(prefix + key), getattr(module, key)
-        if torch.is_tensor(value) and not value.is_meta and buffer is not None and value.shape == buffer.shape:
-            # With assign=True torch would keep the value's device.
-            state_dict[prefix + key] = value.to(buffer.device)
-            if not buffer.is_floating_point():
-                # Its right values may be all -1, which looks unfilled.
-                vars(module)["_ds_meta_buffers"].discard(key)

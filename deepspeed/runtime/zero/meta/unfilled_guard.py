@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Keeps an engine from running or saving a model with tensors that were built on the meta device and never filled."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -12,20 +12,16 @@ from deepspeed import comm as dist
 from deepspeed.runtime.zero.meta.meta_parameters import is_unfilled, was_meta
 from deepspeed.runtime.zero.partition_parameters import GatheredParameters, ZeroParamStatus
 
-
-def refuse_meta_tensors(module: nn.Module) -> None:
-    """For an engine that does not shard its parameters, and so cannot give them storage."""
-    if names := [name for name, (owner, key) in _slots(module).items() if getattr(owner, key).is_meta]:
-        raise RuntimeError(f"{_listed(names)}: on the meta device, with no values. Below ZeRO stage 3, fill the model "
-                           "before deepspeed.initialize, as with load_state_dict(weights, assign=True).")
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 
 class UnfilledGuard:
     """Checks before the first forward or save, not sooner, so that a checkpoint can still supply the values."""
 
-    def __init__(self, engine: Any) -> None:
+    def __init__(self, engine: "DeepSpeedEngine") -> None:
         self._engine = engine
-        slots = _slots(engine.module)
+        slots = tensor_slots(engine.module)
         flags: list = [was_meta(*slot) for slot in slots.values()]
         # Ranks may differ, as when only rank 0 has loaded the weights.
         if self._on_any_rank([any(flags)])[0]:
@@ -39,7 +35,7 @@ class UnfilledGuard:
 
     @torch.no_grad()
     def check(self) -> None:
-        """A collective until it has passed once."""
+        """Raise RuntimeError on every rank if a tensor is unfilled on any. A collective until it has passed once."""
         if not self._suspects:
             return
         tensors = [getattr(*slot) for slot in self._suspects.values()]
@@ -50,15 +46,17 @@ class UnfilledGuard:
                 unfilled.append((isinstance(tensor, nn.Parameter) or was_meta(*slot)) and is_unfilled(tensor))
         if names := [name for name, flag in zip(self._suspects, self._on_any_rank(unfilled), strict=True) if flag]:
             raise RuntimeError(
-                f"{_listed(names)}: built on the meta device and never given values. Fill them with load_state_dict "
-                "on every rank, with engine.load_checkpoint, or inside deepspeed.zero.GatheredParameters(params, "
-                "modifier_rank=0). A buffer that is not in the state dict must be computed again, on every rank.")
+                f"{list_names(names)}: built on the meta device and never given values. Call engine.load_checkpoint, "
+                "or fill them before deepspeed.initialize, as with load_state_dict on every rank inside "
+                "deepspeed.zero.GatheredParameters(params, modifier_rank=0). A buffer that is not in the state dict "
+                "must be computed again, on every rank.")
         for tensor in tensors:
             vars(tensor).pop("ds_was_meta", None)
         self._suspects = {}
         self.remove()
 
     def remove(self) -> None:
+        """Take the hooks off the model."""
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -70,7 +68,7 @@ class UnfilledGuard:
         return votes.tolist()
 
 
-def _slots(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+def tensor_slots(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """Each parameter and buffer by name, as its owner and key: the object itself may yet be replaced."""
     return {
         f"{prefix}.{key}".lstrip("."): (module, key)
@@ -79,5 +77,6 @@ def _slots(root: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
-def _listed(names: list[str]) -> str:
+def list_names(names: list[str]) -> str:
+    """The first few, for an error message."""
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")

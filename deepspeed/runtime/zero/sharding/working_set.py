@@ -14,7 +14,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 from unittest import mock
 
@@ -80,9 +80,17 @@ def serve_requests() -> None:
         _current.serve_requests()
 
 
-def paused() -> Any:
-    """A context for code that means the placeholder."""
-    return nullcontext() if _current is None else modes_off()
+@contextmanager
+def paused() -> Iterator[None]:
+    """A context or decorator for code that means the placeholder: nothing is gathered in it."""
+    with nullcontext() if _current is None else modes_off():
+        yield
+
+
+def engine_params_gathered(module: nn.Module) -> AbstractContextManager:
+    """A context in which the module's own parameters that an engine owns are whole. A collective if it has any."""
+    owned = [param for param in module.parameters(recurse=False) if hasattr(param, "ds_engine")]
+    return deepspeed.zero.GatheredParameters(itertools.filterfalse(shards.is_gathered_by_user, owned), 0)
 
 
 @contextmanager
@@ -113,7 +121,6 @@ class WorkingSet(TorchFunctionMode):
         with ExitStack() as undo:
             undo.enter_context(mock.patch.object(nn.Module, "_save_to_state_dict", self._tracking_state_dict()))
             undo.enter_context(mock.patch.object(nn.Parameter, "__new__", self._new_parameter()))
-            undo.enter_context(mock.patch.object(nn.Module, "apply", _reaching_engines(nn.Module.apply)))
             undo.enter_context(mock.patch.object(torch.distributed, "barrier", self._barrier()))
             undo.callback(_state_dict_entries.clear)
             _current = self.__enter__()
@@ -255,17 +262,6 @@ class WorkingSet(TorchFunctionMode):
             return new(cls, data, *args, **kwargs)
 
         return staticmethod(functools.wraps(new)(new_parameter))
-
-
-def _reaching_engines(apply: Callable) -> Callable:
-
-    @functools.wraps(apply)
-    def apply_to_whole(module: nn.Module, fn: Callable) -> nn.Module:
-        owned = [param for param in module.parameters(recurse=False) if hasattr(param, "ds_engine")]
-        with deepspeed.zero.GatheredParameters(itertools.filterfalse(shards.is_gathered_by_user, owned), 0):
-            return apply(module, fn)
-
-    return apply_to_whole
 
 
 def _meant(tensor: Any) -> Any:
