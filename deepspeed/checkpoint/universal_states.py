@@ -19,12 +19,12 @@ UNOPTIMIZED_PARAMS = "unoptimized_params"
 
 
 def per_element(state: dict) -> dict[str, torch.Tensor]:
-    """Of an optimizer's state for one flat group."""
+    """The tensors with a value for each element, such as exp_avg, in an optimizer's state for one flat group."""
     return {key: value for key, value in state.items() if key != "step" and torch.is_tensor(value) and value.dim()}
 
 
 def per_group(state: dict) -> dict[str, Any]:
-    """A copy, since optimizers count their steps in place."""
+    """The rest of that state, such as step. It is a copy, since optimizers count their steps in place."""
     return copy.deepcopy({key: state[key] for key in state.keys() - per_element(state).keys()})
 
 

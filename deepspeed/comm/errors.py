@@ -6,7 +6,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from types import TracebackType
+
+from torch.distributed import ProcessGroup
 
 from . import comm, host_sync
 from .store_barrier import describe_rank
@@ -14,22 +16,28 @@ from .store_barrier import describe_rank
 _is_local_only = ContextVar("is_local_only", default=False)
 
 
-def all_gather_or_raise(what: str,
-                        report: Any = None,
+def all_gather_or_raise(operation: str,
+                        report: object = None,
                         *,
                         error: BaseException | None = None,
-                        group: Any = None) -> list:
-    """A collective. Returns every rank's report, unless one has an error, which is then raised on all.
+                        group: ProcessGroup | None = None) -> list:
+    """Every rank's `report`, in rank order. A collective, outside which ranks that are early wait.
 
-    Ranks that are early wait outside the collective.
+    Args:
+        operation: the call that the ranks are in, as the user knows it.
+        report: any value that can be pickled.
+        error: what has gone wrong on this rank.
+
+    Raises:
+        RuntimeError: another rank has passed an `error`. A rank that has passed one raises its own.
     """
     if _is_local_only.get():
         if error is not None:
             raise error
         return [report]
     gathered: list = [None] * comm.get_world_size(group)
-    failure = error and f"{what} failed on {describe_rank()}: {type(error).__name__}: {error}"
-    host_sync.barrier(what, group)
+    failure = error and f"{operation} failed on {describe_rank()}: {type(error).__name__}: {error}"
+    host_sync.barrier(operation, group)
     comm.all_gather_object(gathered, (failure, report), group=group)
     if failure := next((failure for failure, _ in gathered if failure), None):
         error = error or RuntimeError(failure)
@@ -39,15 +47,18 @@ def all_gather_or_raise(what: str,
 
 
 @contextmanager
-def propagate_errors(what: str, group: Any = None) -> Iterator[None]:
-    """Call all_gather_or_raise() before any collective inside: a rank that has failed meets the others there."""
+def propagate_errors(operation: str, group: ProcessGroup | None = None) -> Iterator[None]:
+    """A context whose end is a collective. An error inside it on any rank is raised on all.
+
+    Call all_gather_or_raise() before any collective inside: a rank that has failed meets the others there.
+    """
     try:
         yield
     except Exception as error:
         if "ds_is_on_every_rank" not in vars(error):
-            all_gather_or_raise(what, error=error, group=group)
+            all_gather_or_raise(operation, error=error, group=group)
         raise
-    all_gather_or_raise(what, group=group)
+    all_gather_or_raise(operation, group=group)
 
 
 @contextmanager
@@ -61,6 +72,7 @@ def local_only() -> Iterator[None]:
 
 
 def is_local_only() -> bool:
+    """Whether the caller is inside local_only()."""
     return _is_local_only.get()
 
 
@@ -73,11 +85,13 @@ class DeferredError:
     def __enter__(self) -> None:
         pass
 
-    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> bool:
+    def __exit__(self, _kind: type[BaseException] | None, error: BaseException | None,
+                 _traceback: TracebackType | None) -> bool:
         if isinstance(error, Exception):
             self.error = self.error or error
         return isinstance(error, Exception)
 
     def reraise(self) -> None:
+        """Raise the first error that was kept, if any. No collective."""
         if self.error is not None:
             raise self.error

@@ -3,96 +3,90 @@
 # DeepSpeed Team
 """Waits for ranks that are busy with a disk. Inside a collective, NCCL's watchdog would end the job for that.
 
-A wait has no limit as long as the ranks that it is for are `working`. Otherwise it ends at the group's timeout.
+A wait has no limit as long as the ranks that it is for send a heartbeat. Otherwise it ends at the group's timeout.
 """
 
-import collections
-import itertools
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup, Store
 
 from . import comm
-
-_barrier_counts: collections.Counter = collections.Counter()
-_turns = itertools.count(1)
-_is_waiting = threading.Event()
-
-
-def get_store(group: Any = None) -> Any:
-    """None under MPI."""
-    return torch.distributed.distributed_c10d._get_process_group_store(group or comm.get_world_group())
+from .store import Arrivals, get_state, get_store, get_timeout, poll
 
 
 @contextmanager
 def heartbeat() -> Iterator[None]:
-    """Shows the other ranks that this one is alive, except while it waits itself."""
-    store, key, is_over = get_store(), _heartbeat_key(comm.get_rank()), threading.Event()
+    """A context or decorator that shows the other ranks that this one is alive, except while it waits itself."""
+    key, is_waiting, is_over = _heartbeat_key(comm.get_rank()), get_state().is_waiting, threading.Event()
 
-    def beat() -> None:
+    def beat(store: Store) -> None:
         # A lost store is the main thread's to report.
         with suppress(RuntimeError):
-            while not is_over.wait(store.timeout.total_seconds() / 8):
-                if not _is_waiting.is_set():
+            while not is_over.wait(get_timeout(store) / 8):
+                if not is_waiting.is_set():
                     store.add(key, 1)
 
-    if store is not None:
-        threading.Thread(target=beat, daemon=True).start()
+    if (store := get_store()) is not None:
+        threading.Thread(target=beat, args=(store, ), daemon=True).start()
     try:
         yield
     finally:
         is_over.set()
 
 
-def barrier(what: str, group: Any = None) -> None:
-    """A barrier."""
+def barrier(operation: str, group: ProcessGroup | None = None) -> None:
+    """A barrier on the host. Every rank of `group` calls it. It raises as wait_while_alive does."""
     group = group or comm.get_world_group()
     store, ranks = get_store(group), torch.distributed.get_process_group_ranks(group)
     if store is None or len(ranks) == 1:
         return
-    _barrier_counts[group.group_name] += 1
-    prefix = f"deepspeed/meeting/{_barrier_counts[group.group_name]}"
-    store.set(own := f"{prefix}/{comm.get_rank()}", "")
-    if store.add(f"{prefix}/count", 1) == len(ranks):
-        store.set(f"{prefix}/all", "")
-    wait_while_alive(what, lambda: store.check([f"{prefix}/all"]),
-                     lambda: [rank for rank in ranks if not store.check([f"{prefix}/{rank}"])])
-    store.delete_key(own)
+    arrivals = Arrivals(store, f"deepspeed/barrier/{get_state(group).count('barrier')}", ranks)
+    arrivals.arrive()
+    wait_while_alive(operation, arrivals.is_complete, arrivals.absent)
+    arrivals.delete_own_key()
 
 
-def wait_for_rank_0(what: str) -> None:
+def wait_for_rank_0(operation: str) -> None:
     """Every rank calls it, and rank 0 goes straight on. The store does not grow with the calls."""
-    store, key, turn = get_store(), "deepspeed/turn", next(_turns)
+    store, key = get_store(), "deepspeed/rank_0_turn"
     if store is None:
         return
+    turn = get_state().count(key)
     if comm.get_rank() == 0:
         store.set(key, str(turn))
     else:
-        wait_while_alive(what, lambda: store.check([key]) and int(store.get(key)) >= turn, lambda: [0])
+        wait_while_alive(operation, lambda: store.check([key]) and int(store.get(key)) >= turn, lambda: [0])
 
 
-def wait_while_alive(what: str, is_over: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
-    """`absent` gives the ranks that it still depends on."""
-    store = get_store()
+def wait_while_alive(operation: str, is_done: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
+    """Return once `is_done()`. It needs a store, and is no collective.
+
+    Args:
+        operation: the call that the ranks are in, as the user knows it.
+        absent: gives the global ranks that the wait still depends on.
+
+    Raises:
+        RuntimeError: one of those has sent no heartbeat for half the store's timeout.
+    """
+    store, is_waiting = get_store(), get_state().is_waiting
+    assert store is not None
     beats: dict[int, int] = {}
-    start = last_look = time.monotonic()
-    _is_waiting.set()
+    last_check = 0.0
+    is_waiting.set()
     try:
-        while not is_over():
-            now = time.monotonic()
-            if now - last_look >= store.timeout.total_seconds() / 2:
-                before, beats, last_look = beats, {rank: store.add(_heartbeat_key(rank), 0) for rank in absent()}, now
-                if (silent := [rank for rank in beats if beats[rank] == before.get(rank)]) and not is_over():
-                    raise RuntimeError(f"{what} has waited {now - start:.0f} s for ranks {silent}, which have stopped "
-                                       "or are in another call.")
-            time.sleep(min(0.0002 + (now - start) / 50, 0.5))
+        for waited in poll(is_done):
+            if waited - last_check < get_timeout(store) / 2:
+                continue
+            before, beats, last_check = beats, {rank: store.add(_heartbeat_key(rank), 0) for rank in absent()}, waited
+            if (silent := [rank for rank in beats if beats[rank] == before.get(rank)]) and not is_done():
+                raise RuntimeError(f"{operation} has waited {waited:.0f} s for ranks {silent}, which have stopped "
+                                   "or are in another call.")
     finally:
-        _is_waiting.clear()
+        is_waiting.clear()
 
 
 def _heartbeat_key(rank: int) -> str:
-    return f"deepspeed/pulse/{rank}"
+    return f"deepspeed/heartbeat/{rank}"

@@ -3,26 +3,22 @@
 # DeepSpeed Team
 """Lets ranks find out whether all of them make a call that 0.20.3 let some make alone. It needs no collective."""
 
-import collections
 import inspect
 import json
 import re
-import time
 import zlib
-from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from deepspeed.utils import logger
 
-from . import comm, host_sync
+from . import comm
+from .store import get_state, get_store, poll
 from .store_barrier import LONE_RANK_TIMEOUT_ENV, lone_rank_timeout
 
 _CALLERS = 3
 _LIBRARY = re.compile(r"(site|dist)-packages|lib/python3")
-_counts: collections.Counter = collections.Counter()
-# Where a rank has waited in vain, so that it does not again.
-_timed_out: set[tuple[str, str]] = set()
 
 
 def call_site() -> str:
@@ -39,35 +35,36 @@ def call_site() -> str:
 
 
 class Rendezvous:
-    """One occasion at `place`. Making it announces this rank, with a `report` that JSON can hold."""
+    """One call that the ranks of `group` may or may not all make. Making it announces this rank, and does not wait.
 
-    def __init__(self, place: str, group: Any, report: Any = None) -> None:
+    Args:
+        name: tells the call from others. Calls of one name are matched in their order.
+        group: None stands for the world.
+        report: a value for gather(), which JSON can hold.
+    """
+
+    def __init__(self, name: str, group: ProcessGroup | None, report: object = None) -> None:
+        group = group or comm.get_world_group()
         self._ranks = torch.distributed.get_process_group_ranks(group)
-        self._store = host_sync.get_store(group)
-        self._place = (place, group.group_name)
-        self._prefix = f"deepspeed/meeting/{place}/{_counts[self._place]}"
-        _counts[self._place] += 1
+        self._store, self._state = get_store(group), get_state(group)
+        self._name = f"deepspeed/rendezvous/{name}"
+        self._prefix = f"{self._name}/{self._state.count(self._name)}"
         if self._store is not None:
             self._store.set(f"{self._prefix}/{comm.get_rank()}", json.dumps(report))
 
     def gather(self, ranks: list[int] | None = None) -> list | None:
-        """Of these ranks in the group, or of all. None if one does not come in time."""
-        if self._store is None:
+        """The reports of these ranks in the group, or of all. None if one does not come in lone_rank_timeout()."""
+        if (store := self._store) is None:
             return None
         keys = [f"{self._prefix}/{rank}" for index, rank in enumerate(self._ranks) if ranks is None or index in ranks]
-        start = time.monotonic()
-        while keys and not self._store.check(keys):
-            waited = time.monotonic() - start
-            if waited > lone_rank_timeout() or self._store.check([f"{self._prefix}/outcome"]):
-                # The outcome may also be that all have come.
-                if self._store.check(keys):
-                    break
+        for waited in poll(lambda: not keys or store.check(keys)):
+            # The outcome may also be that all have come.
+            if (waited > lone_rank_timeout() or store.check([f"{self._prefix}/outcome"])) and not store.check(keys):
                 return None
-            time.sleep(min(0.0005 + waited / 50, 0.5))
-        return [json.loads(self._store.get(key)) for key in keys]
+        return [json.loads(store.get(key)) for key in keys]
 
     def decide(self, together: bool) -> bool:
-        """The first rank to call this decides for all, also for those that come later."""
+        """Whether the ranks go on together. The first to call this decides, also for those that come later."""
         return self._store is not None and self._store.compare_set(f"{self._prefix}/outcome", "",
                                                                    str(together)) == b"True"
 
@@ -75,10 +72,10 @@ class Rendezvous:
         """The same answer on every rank. `otherwise` is the warning for ranks that go on by themselves."""
         if self._store is None:
             return True
-        timed_out_before = self._place in _timed_out
+        timed_out_before = self._name in self._state.timed_out
         if self.decide(not timed_out_before and self.gather() is not None):
             return True
         if not timed_out_before:
             logger.warning(f"{otherwise} If the other ranks are only slow, raise {LONE_RANK_TIMEOUT_ENV} (seconds).")
-        _timed_out.add(self._place)
+        self._state.timed_out.add(self._name)
         return False

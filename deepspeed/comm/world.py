@@ -19,6 +19,7 @@ _LAUNCHER_VARIABLES = (
 
 
 class World(NamedTuple):
+    """This rank and the count of ranks, with where they were read for error messages."""
     rank: int
     size: int
     source: str

@@ -61,7 +61,7 @@ def read_config(config: dict | str | os.PathLike) -> dict:
     return content
 
 
-def _parse(text: str, path: str | os.PathLike) -> Any:
+def _parse(text: str, path: str | os.PathLike) -> object:
 
     def without_duplicates(pairs: list) -> dict:
         keys = [key for key, _ in pairs]
@@ -120,7 +120,7 @@ def precision_is_auto(config: dict) -> bool:
     return any(map(_is_auto, flags)) and not any(_plain(flag, "enabled", []) for flag in flags if not _is_auto(flag))
 
 
-def _plain(value: Any, key: str, autos: list[str]) -> Any:
+def _plain(value: object, key: str, autos: list[str]) -> Any:
     """`value` with its text converted and its "auto" entries left out. Adds the keys of those to `autos`."""
     if _TEXT.search(key):
         return value
@@ -169,7 +169,7 @@ def _undetermined_batch_keys(plain: dict, autos: list[str]) -> list[str]:
     return [] if len(known) >= 2 else [key for key in keys if key in autos]
 
 
-def _is_auto(value: Any) -> bool:
+def _is_auto(value: object) -> bool:
     return isinstance(value, str) and value == AUTO
 
 

@@ -4,6 +4,7 @@
 """Warns about config keys that are ignored where they stand, and were probably meant to be another."""
 
 import difflib
+import functools
 from collections.abc import Iterator
 
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
@@ -24,18 +25,20 @@ TOP_LEVEL_KEYS = frozenset("""
     zero_optimization
 """.split())
 
-_said: set[str] = set()
-
 
 def warn_about_typos(config: dict) -> None:
-    """Once for each, since a config is read several times. Other unknown keys may be the script's own."""
+    """Log what find_typos finds, once in the process, since a config is read several times."""
     for message in find_typos(config):
-        if message not in _said:
-            _said.add(message)
-            logger.warning(message)
+        _warn_once(message)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning(message)
 
 
 def find_typos(config: dict) -> Iterator[str]:
+    """A message for each key that is misspelt or misplaced. Other unknown keys may be the script's own."""
     zero_keys = {key for name, field in DeepSpeedZeroConfig.model_fields.items() for key in (name, field.alias) if key}
     for key in config:
         if not isinstance(key, str) or key in TOP_LEVEL_KEYS:

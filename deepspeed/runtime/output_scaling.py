@@ -9,27 +9,35 @@ already, so that part is multiplied back on its way.
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import cast
 
 import torch
+from torch.autograd.graph import Node
 
 from deepspeed.runtime.compiler import lazy_disable
 
-Node = Any
-
 
 @lazy_disable
-def scale_once(outputs: Any, scale: Callable[[torch.Tensor], torch.Tensor], steps: Callable[[], int]) -> None:
-    """`scale` divides a gradient by `steps()`, or returns the same tensor if this backward needs no scaling."""
+def scale_once(outputs: object, scale: Callable[[torch.Tensor], torch.Tensor], steps: Callable[[], int]) -> None:
+    """Hook the tensors in `outputs`, which may be nested, so that each gradient is divided once. No collective.
+
+    Args:
+        scale: divides a gradient by `steps()`, or returns the same tensor if this backward needs no scaling.
+        steps: gives the gradient accumulation steps.
+    """
     tensors = {id(tensor): tensor for tensor in _with_gradient(outputs)}.values()
     scaling = _Scaling(scale, steps, may_nest=len(tensors) > 1)
     for tensor in tensors:
-        node: Node = tensor.grad_fn
-        node.metadata[scaling, tensor.output_nr] = True
+        _marks(cast(Node, tensor.grad_fn))[scaling, tensor.output_nr] = True
         tensor.register_hook(scaling.enter)
 
 
-def _with_gradient(outputs: Any) -> Iterator[torch.Tensor]:
+def _marks(node: Node) -> dict:
+    """torch declares this attribute as a method."""
+    return cast(dict, node.metadata)
+
+
+def _with_gradient(outputs: object) -> Iterator[torch.Tensor]:
     if isinstance(outputs, (tuple, list, dict)):
         for item in outputs.values() if isinstance(outputs, dict) else outputs:
             yield from _with_gradient(item)
@@ -54,15 +62,15 @@ class _Scaling:
         return scaled
 
     def _hook_inner_uses(self, root: Node) -> None:
-        nodes = [root]
+        nodes: list[Node | None] = [root]
         while nodes:
             node = nodes.pop()
             # A parameter's node outlives the graph, and would collect marks.
-            if node is None or not node.next_functions or self in node.metadata:
+            if node is None or not node.next_functions or self in _marks(node):
                 continue
-            node.metadata[self] = True
+            _marks(node)[self] = True
             nodes += [child for child, _ in node.next_functions]
-            to_output = [child is not None and (self, slot) in child.metadata for child, slot in node.next_functions]
+            to_output = [child is not None and (self, slot) in _marks(child) for child, slot in node.next_functions]
             if any(to_output):
                 node.register_hook(functools.partial(self._undo, to_output))
 

@@ -27,11 +27,13 @@ def model_base_class() -> type[nn.Module] | None:
     return getattr(sys.modules.get(MODELING), "PreTrainedModel", None)
 
 
-def is_pretrained_model(model: Any) -> bool:
+def is_pretrained_model(model: object) -> bool:
+    """Whether it is a transformers model. This does not import transformers."""
     return isinstance(model, model_base_class() or ())
 
 
 def is_version_4() -> bool:
+    """Whether transformers, which this imports, is older than 5."""
     return _version().startswith("4.")
 
 
@@ -41,6 +43,7 @@ def find(module_name: str, path: str, arguments: str = "") -> Any:
 
 
 def first_missing(hooks: Hooks) -> str | None:
+    """The name of the first of `hooks` that is gone or takes other arguments, or None if all are there."""
     for (module_name, path), arguments in hooks.items():
         try:
             found = _look_up(module_name, path)
@@ -56,6 +59,7 @@ def _look_up(module_name: str, path: str) -> Any:
 
 
 def warn_fallback(name: str, consequence: str) -> None:
+    """Warn once that transformers lacks `name`. `consequence` follows the word "so"."""
     warn_once(f"transformers {_version()} has no {name}, so {consequence}. DeepSpeed is tested with transformers "
               f"{', '.join(TESTED_VERSIONS)}.")
 

@@ -6,18 +6,23 @@
 import copy
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from deepspeed.utils.patching import Patch
+
 from . import peft_models, quantizers
 from .names import MODELING, first_missing, is_pretrained_model, is_version_4, warn_fallback
 from .ties import tied_weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightConverter
 
 _CORE = "transformers.core_model_loading"
 _HOOKS = {
@@ -27,7 +32,7 @@ _HOOKS = {
 }
 
 
-def is_exportable(model: Any) -> bool:
+def is_exportable(model: "PreTrainedModel") -> bool:
     """Whether its own save_pretrained is one that is known here. A quantizer has a format of its own."""
     own = getattr(type(model), "save_pretrained", None)
     if peft_models.is_peft_model(model):
@@ -40,19 +45,27 @@ def _base_method() -> Callable:
     return sys.modules[MODELING].PreTrainedModel.save_pretrained
 
 
-def is_tied(model: Any, name: str) -> bool:
+def is_tied(model: "PreTrainedModel", name: str) -> bool:
+    """Whether the weight `name` is one of a pair that from_pretrained ties."""
     return any(name in pair for pair in tied_weights(model).items())
 
 
-def keys_to_skip(model: Any, tensors: dict[str, Any]) -> set[str]:
+def keys_to_skip(model: "PreTrainedModel", tensors: Mapping[str, object]) -> set[str]:
     """The names that from_pretrained does not need."""
     ties = tied_weights(model)
     tied = {target for target, source in ties.items() if source in tensors and tensors.get(target) is tensors[source]}
     return (tied | set(getattr(model, "_keys_to_ignore_on_save", None) or ())) & tensors.keys()
 
 
-def save_configs(model: Any, folder: Path, untied: bool) -> None:
-    """The model's own method writes them, with any remote code, when it is given no weights."""
+def save_configs(model: "PreTrainedModel", folder: Path, untied: bool) -> None:
+    """Have the model's own method write its configs and any remote code to `folder`. No collective.
+
+    Args:
+        untied: write tie_word_embeddings=False.
+
+    Raises:
+        NotImplementedError: the model is quantized.
+    """
     if not is_pretrained_model(model):
         return
     if getattr(model, "hf_quantizer", None) is not None:
@@ -60,7 +73,7 @@ def save_configs(model: Any, folder: Path, untied: bool) -> None:
     config = copy.deepcopy(model.config)
     for part in (config, config.get_text_config()) if untied else ():
         part.tie_word_embeddings = False
-    with mock.patch.dict(vars(model), config=config, _hf_peft_config_loaded=False):
+    with Patch(vars(model), config=config, _hf_peft_config_loaded=False):
         save = type(model).save_pretrained
         takes = inspect.signature(save).parameters.values()
         if not any(option.name == "state_dict" or option.kind is option.VAR_KEYWORD for option in takes):
@@ -71,7 +84,7 @@ def save_configs(model: Any, folder: Path, untied: bool) -> None:
         path.unlink()
 
 
-class Conversions:
+class WeightConversions:
     """Undoes what from_pretrained did to the checkpoint's names and layout, such as fusing experts.
 
     Attributes:
@@ -79,11 +92,12 @@ class Conversions:
         groups: the names of the others, by those that are converted together.
     """
 
-    def __init__(self, model: Any, specs: dict[str, torch.Tensor], names: list[str], wanted: bool) -> None:
+    def __init__(self, model: "PreTrainedModel", specs: dict[str, torch.Tensor], names: list[str],
+                 original_format: bool) -> None:
         self._model, self._specs = model, specs
         self.renamed = {name: name for name in names}
         self.groups: list[list[str]] = []
-        if not (wanted and is_pretrained_model(model)) or is_version_4():
+        if not (original_format and is_pretrained_model(model)) or is_version_4():
             return
         if missing := first_missing(_HOOKS):
             warn_fallback(missing, "the weights are saved as the model has them, as with save_original_format=False")
@@ -94,17 +108,18 @@ class Conversions:
         # 5.0 returns its errors too.
         nothing: Any = ({}, None) if "conversion_errors" in inspect.signature(converter.convert).parameters else {}
 
-        def note(self: Any, target_key: str, source_key: str, *args: Any, **kwargs: Any) -> None:
+        def record(self: "WeightConverter", target_key: str, source_key: str, *args: object, **kwargs: object) -> None:
             groups.setdefault(target_key, []).append(source_key)
             add_tensor(self, target_key, source_key, *args, **kwargs)
 
-        with mock.patch.multiple(converter, add_tensor=note, convert=lambda *_, **__: nothing):
+        with Patch(converter, add_tensor=record, convert=lambda *_, **__: nothing):
             stored = self._revert({name: specs[name] for name in names})
         self.groups = [sorted(group) for group in groups.values()]
         name_of = {id(specs[name]): name for name in names}
         self.renamed = {name_of[id(spec)]: key for key, spec in stored.items()}
 
     def convert(self, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The tensors to store, by stored name, for the whole `tensors` of one group."""
         with self._true_shapes():
             try:
                 with _WithoutCopies():
@@ -120,13 +135,16 @@ class Conversions:
     def _true_shapes(self) -> Iterator[None]:
         """Some conversions decide by the shape of the model's parameter."""
         find = self._model.get_parameter
-        with mock.patch.object(self._model, "get_parameter", lambda name: self._specs[name]
-                               if name in self._specs else find(name)):
+        with Patch(self._model, get_parameter=lambda name: self._specs[name] if name in self._specs else find(name)):
             yield
 
 
 class _WithoutCopies(TorchFunctionMode):
     """The writer takes views. A conversion that needs the copy fails, and is run again."""
 
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(self,
+                           function: Callable,
+                           types: tuple[type, ...],
+                           args: tuple = (),
+                           kwargs: dict | None = None) -> Any:
         return args[0] if function is torch.Tensor.contiguous else function(*args, **(kwargs or {}))

@@ -11,9 +11,14 @@ import importlib.metadata
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
 
 from .models import LENGTH_DEPENDENT_ROPE
+
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig
 
 VOCABULARY = 160
 # Lower ids are left for special tokens.
@@ -43,7 +48,7 @@ _CHOSEN_EXPERTS = ("num_experts_per_tok", "num_experts_per_token", "top_k_expert
 _SHORT_CONTEXT = 12
 
 
-def narrowed(config: Any, head_width: int) -> Iterator[dict]:
+def narrowed(config: "PretrainedConfig", head_width: int) -> Iterator[dict]:
     """The config's values with narrow layers, in the ways that some model accepts, the most faithful first."""
     values, seen = config.to_dict(), []
     values.pop("quantization_config", None)
@@ -56,12 +61,12 @@ def narrowed(config: Any, head_width: int) -> Iterator[dict]:
             yield result
 
 
-def in_dtype(dtype: Any) -> dict:
+def in_dtype(dtype: torch.dtype | str) -> dict:
     """The keyword with which from_pretrained loads a model in that dtype."""
     return {"torch_dtype" if importlib.metadata.version("transformers").startswith("4.") else "dtype": dtype}
 
 
-def choose_all_experts(config: Any) -> bool:
+def choose_all_experts(config: "PretrainedConfig") -> bool:
     """Make a text model's routers send each token to every expert. Returns whether that changed anything."""
     values = vars(config)
     count = next((values[key] for key in _EXPERTS if _is_count(values.get(key))), 0)
@@ -82,9 +87,10 @@ def depth_of(values: dict) -> int:
 
 
 def first_layers(values: dict, count: int) -> dict:
+    """A copy of a config's values with at most `count` layers in each part, and its per-layer lists cut to fit."""
     depths = {value for key, value in values.items() if _DEPTH.fullmatch(str(key)) and _is_count(value)}
 
-    def cut(key: Any, value: Any) -> Any:
+    def cut(key: object, value: object) -> Any:
         if isinstance(value, dict):
             by_layer = "layer" in str(key) and all(str(index).isdigit() for index in value)
             return {
@@ -103,7 +109,7 @@ def first_layers(values: dict, count: int) -> dict:
     return {key: cut(key, value) for key, value in values.items()}
 
 
-def _is_count(value: Any) -> bool:
+def _is_count(value: object) -> TypeGuard[int]:
     return isinstance(value, int) and not isinstance(value, bool)
 
 
@@ -151,13 +157,13 @@ def _widths(values: dict) -> Iterator[tuple[Any, Any]]:
             yield values, key
 
 
-def _at_most(value: Any, limit: int) -> Any:
+def _at_most(value: object, limit: int) -> Any:
     if isinstance(value, list):
         return [_at_most(item, limit) for item in value]
     return min(value, limit) if _is_count(value) else value
 
 
-def _renumbered(value: Any, special: dict[int, int]) -> Any:
+def _renumbered(value: object, special: dict[int, int]) -> Any:
     if isinstance(value, list):
         return [_renumbered(item, special) for item in value]
     return special.setdefault(value, 4 + len(special) % (FIRST_WORD - 4)) if _is_count(value) and value >= 4 else value
@@ -171,7 +177,7 @@ def _narrow_hidden_size(values: dict, head_width: int, *, keep_heads: bool) -> N
     if keep_heads and (widths or "kv_lora_rank" in values):
         narrow = (unit := math.lcm(heads, 8)) * -(-64 // unit)
     else:
-        # RoPE turns pairs of features, also where it covers only a part of each head.
+        # RoPE turns pairs of dimensions, also where it covers only a part of each head.
         share = (_ropes(values)[0].get("partial_rotary_factor") or values.get("rotary_pct") or 1)
         width = next((width for width in range(max(head_width, 64 // heads // 8 * 8), 129, 8)
                       if int(width * share) in range(4, 129, 2)), 16)

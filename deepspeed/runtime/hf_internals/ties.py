@@ -3,12 +3,15 @@
 # DeepSpeed Team
 """Which weights from_pretrained ties, so that a checkpoint needs only one of them."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .names import is_pretrained_model, is_version_4
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def tied_weights(model: Any) -> dict[str, str]:
+
+def tied_weights(model: "PreTrainedModel") -> dict[str, str]:
     """The name of each weight that is tied, with the name of the one that it is tied to."""
     if not (is_pretrained_model(model) and is_version_4()):
         return getattr(model, "all_tied_weights_keys", None) or {}
@@ -17,5 +20,7 @@ def tied_weights(model: Any) -> dict[str, str]:
     if head is None or not getattr(model.config.get_text_config(decoder=True), "tie_word_embeddings", True):
         return {}
     weight_of = {module: f"{name}.weight".replace("_orig_mod.", "") for name, module in model.named_modules()}
-    table = model.get_input_embeddings()
-    return {weight_of[head]: weight_of[table]} if head is not table and {head, table} <= weight_of.keys() else {}
+    embeddings = model.get_input_embeddings()
+    return {
+        weight_of[head]: weight_of[embeddings]
+    } if head is not embeddings and {head, embeddings} <= weight_of.keys() else {}

@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,22 +18,28 @@ from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, unoptimize
 from deepspeed.runtime.saving import files
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
 from deepspeed.runtime.zero.sharding import shards
+from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 from deepspeed.runtime.zero.utils import ZeRORuntimeException, is_zero_param
 from deepspeed.utils import logger
 
-Layout = list[dict[str, torch.Size]]
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+ParamShapes = list[dict[str, torch.Size]]
 
 
-def has_optimizer(engine: Any) -> bool:
+def has_optimizer(engine: "DeepSpeedEngine") -> bool:
+    """Whether the engine has one that updates weights, and not a stand-in for inference."""
     is_stand_in = engine.optimizer is None or isinstance(engine.optimizer, DeepSpeedZeRoOffload)
     return not is_stand_in and getattr(engine.optimizer, "using_real_optimizer", True)
 
 
-def optimized_names(engine: Any) -> set[str]:
+def optimized_names(engine: "DeepSpeedEngine") -> set[str]:
+    """The names of the parameters that a ZeRO optimizer holds."""
     return {name for group in engine._get_zero_param_shapes() for name in group}
 
 
-def layout(engine: Any) -> Layout | None:
+def param_shapes(engine: "DeepSpeedEngine") -> ParamShapes | None:
     """The optimizer's parameters, in the order of its state. Only at stage 0 may some be outside the model."""
     if engine.zero_optimization():
         return engine._get_zero_param_shapes()
@@ -48,7 +54,7 @@ def layout(engine: Any) -> Layout | None:
     } for group in groups]
 
 
-def unoptimized_entry(engine: Any) -> dict:
+def unoptimized_entry(engine: "DeepSpeedEngine") -> dict:
     """For a ZeRO-3 model_states file that leaves out the frozen parameters."""
     found = {
         name: (param.ds_shape, engine._get_param_fragment_func(param))
@@ -57,12 +63,12 @@ def unoptimized_entry(engine: Any) -> dict:
     return {UNOPTIMIZED_PARAMS: found} if found else {}
 
 
-def layout_difference(saved: Layout | None, current: Layout | None) -> str | None:
-    """Parameters that have only been renamed are no difference."""
+def param_shapes_difference(saved: ParamShapes | None, current: ParamShapes | None) -> str | None:
+    """The first difference in words, or None. Parameters that have only been renamed are no difference."""
     if saved is None or current is None:
         return None
-    old, new = ([(number, name, tuple(shape)) for number, group in enumerate(layout) for name, shape in group.items()]
-                for layout in (saved, current))
+    old, new = ([(number, name, tuple(shape)) for number, group in enumerate(groups) for name, shape in group.items()]
+                for groups in (saved, current))
     old_names, new_names = ({name for _, name, _ in entries} for entries in (old, new))
     for before, now in itertools.zip_longest(old, new):
         if before is None or now is None:
@@ -73,8 +79,8 @@ def layout_difference(saved: Layout | None, current: Layout | None) -> str | Non
     return None
 
 
-def check_shapes(engine: Any, state: dict) -> None:
-    """The placeholders of a ZeRO-3 module state fit any shape."""
+def check_shapes(engine: "DeepSpeedEngine", state: dict) -> None:
+    """Raise ZeRORuntimeException for a shape that differs in `state`, whose ZeRO-3 placeholders would fit any."""
     saved = {name: shape for group in state.get(PARAM_SHAPES) or () for name, shape in group.items()}
     saved.update({name: shape for name, (shape, _) in unoptimized_params(state).items()})
     absent = []
@@ -84,11 +90,11 @@ def check_shapes(engine: Any, state: dict) -> None:
                                        f"and the model {tuple(param.ds_shape)}.")
         if name not in saved and name in state["module"] and param.ds_numel and not state["module"][name].numel():
             absent.append(name)
-    _warn_of(absent)
+    _warn_about_absent(absent)
 
 
-def restore_shards(engine: Any, state: dict) -> None:
-    """Restores those that are outside the optimizer both in `state` and now."""
+def restore_shards(engine: "DeepSpeedEngine", state: dict) -> None:
+    """From this rank's model_states `state`, restore the parameters that are outside the optimizer then and now."""
     saved = unoptimized_params(state)
     for name, param in _unoptimized(engine):
         if name in saved:
@@ -98,10 +104,14 @@ def restore_shards(engine: Any, state: dict) -> None:
         param.ds_secondary_tensor = None
 
 
-def restore_weights(engine: Any, load_dir: str, tag: str) -> bool:
-    """Of a ZeRO-3 checkpoint whose optimizer held other parameters, or held them in another order.
+def restore_weights(engine: "DeepSpeedEngine", load_dir: str, tag: str) -> bool:
+    """Load by name a ZeRO-3 checkpoint whose optimizer held other parameters, or in another order. No collective.
 
     Returns whether that leaves the engine's optimizer nothing to load.
+
+    Raises:
+        FileNotFoundError: the optim_states files are missing.
+        ZeRORuntimeException: the weights are in NVMe files or expert groups.
     """
     if (state := vars(engine).pop("_load_by_name", None)) is None:
         return not has_optimizer(engine)
@@ -124,8 +134,12 @@ def restore_weights(engine: Any, load_dir: str, tag: str) -> bool:
 
 
 @torch.no_grad()
-def restore_universal(engine: Any, folder: str, state: dict) -> None:
-    """The optimizer restores only its own parameters from a universal checkpoint."""
+def restore_universal(engine: "DeepSpeedEngine", folder: str, state: dict) -> None:
+    """Restore the parameters that are outside the optimizer from the universal checkpoint in `folder`.
+
+    Raises:
+        ZeRORuntimeException: one has another size there.
+    """
     module_state, absent = state.get("module") or {}, []
     fragments = _Fragments(folder, engine.checkpoint_mp_rank, state["dp_world_size"])
     for name, param in _unoptimized(engine):
@@ -133,16 +147,16 @@ def restore_universal(engine: Any, folder: str, state: dict) -> None:
         path = os.path.join(folder, "zero", name, "fp32.pt")
         if not is_zero_param(param):
             saved = [module_state.get(name)] if state["mp_world_size"] == engine.mp_world_size else []
-            saved += [_whole(path)] if os.path.isfile(path) else []
+            saved += [_load_param(path)] if os.path.isfile(path) else []
             values = next((values for values in saved if values is not None and values.shape == shape), None)
         elif os.path.isfile(path) and engine.mp_world_size > 1 and has_optimizer(engine):
             shard = engine.optimizer.load_hp_checkpoint_state(os.path.dirname(path), "fp32", param=param)
             engine._restore_frozen_param_fragment(param, shard)
             continue
         else:
-            values = _whole(path) if os.path.isfile(path) else fragments.joined(name)
+            values = _load_param(path) if os.path.isfile(path) else fragments.joined(name)
         if values is None:
-            absent += [name] if name in module_state and math.prod(shape) else []
+            absent += [name] if name in module_state and 0 not in shape else []
         elif values.numel() != math.prod(shape):
             raise ZeRORuntimeException(f"size mismatch for {name}: {folder} has {values.numel()} elements, and the "
                                        f"model has the shape {tuple(shape)}.")
@@ -150,7 +164,7 @@ def restore_universal(engine: Any, folder: str, state: dict) -> None:
             shards.overwrite(param, shards.reader_of(values))
         else:
             param.copy_(values)
-    _warn_of(absent)
+    _warn_about_absent(absent)
 
 
 class _Fragments:
@@ -170,17 +184,17 @@ class _Fragments:
         return torch.cat([rank[name][1] for rank in self._ranks])[:math.prod(self._ranks[0][name][0])]
 
 
-def _whole(path: str) -> torch.Tensor:
+def _load_param(path: str) -> torch.Tensor:
     saved = files.load_mmap(path)
     return saved[PARAM] if isinstance(saved, dict) else saved
 
 
-def _unoptimized(engine: Any) -> Iterator[tuple[str, Any]]:
+def _unoptimized(engine: "DeepSpeedEngine") -> Iterator[tuple[str, ZeroParameter]]:
     optimized = optimized_names(engine) if engine.zero_optimization() else ()
     return ((name, param) for name, param in engine.module.named_parameters() if name not in optimized)
 
 
-def _warn_of(absent: list[str]) -> None:
+def _warn_about_absent(absent: list[str]) -> None:
     if absent:
         logger.warning(f"The checkpoint has no values for {len(absent)} parameters that its optimizer did not hold, "
                        f"such as {absent[0]}. They keep their current ones.")

@@ -13,8 +13,8 @@ from deepspeed.checkpoint.utils import torch_load_mmap
 
 
 @contextmanager
-def errors_with_path(path: Any, verb: str) -> Iterator[None]:
-    """torch's errors about a full disk or a truncated file name neither."""
+def errors_with_path(path: object, verb: str) -> Iterator[None]:
+    """A context that adds `path` to an error inside it, since torch's name none. `verb` is "read" or "write"."""
     try:
         yield
     except Exception as error:
@@ -33,7 +33,7 @@ def load_mmap(path: str | os.PathLike) -> Any:
 
 
 def sync(path: str | os.PathLike) -> None:
-    """A checkpoint engine may have written elsewhere, and not every file system can sync a folder."""
+    """Flush a file or folder to disk, if it exists here and its file system can."""
     if os.path.isfile(path):
         with errors_with_path(path, "write"), open(path, "rb+") as file:
             os.fsync(file.fileno())
@@ -47,6 +47,7 @@ def sync(path: str | os.PathLike) -> None:
 
 
 def move(source: Path, target: Path) -> None:
+    """Rename `source` over `target`, with both on disk afterwards."""
     sync(source)
     target.parent.mkdir(parents=True, exist_ok=True)
     os.replace(source, target)
@@ -54,4 +55,5 @@ def move(source: Path, target: Path) -> None:
 
 
 def files_under(folder: Path) -> list[Path]:
+    """The files at any depth, relative to `folder` and sorted."""
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())

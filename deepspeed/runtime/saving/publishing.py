@@ -7,7 +7,6 @@ import itertools
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from deepspeed.runtime.saving import files
 from deepspeed.runtime.saving.safetensors_file import SafetensorsFile
@@ -18,7 +17,10 @@ _OURS = re.compile(r"model(-v\d+)?-(\d{5}-of-\d{5}\.safetensors|pending\.safeten
 
 
 def publish_model(stage: Path, folder: Path, shards: list[SafetensorsFile]) -> None:
-    """The old weights stay until the index names the new ones, which therefore get other names."""
+    """Move `shards`, and the configs in `stage`, into `folder`. One rank calls it.
+
+    The old weights stay until the index names the new ones, which therefore get other names.
+    """
     stems = ("model" if number == 1 else f"model-v{number}" for number in itertools.count(1))
     taken = [path.name for path in folder.iterdir() if _OURS.fullmatch(path.name)]
     stem = next(stem for stem in stems if not any(re.match(rf"{stem}-[^v]", name) for name in taken))
@@ -46,6 +48,7 @@ def publish_model(stage: Path, folder: Path, shards: list[SafetensorsFile]) -> N
 
 
 def publish_adapter(stage: Path, folder: Path) -> None:
+    """Move the adapter's files from `stage` into `folder`, each config after its weights. One rank calls it."""
     for path in sorted(files.files_under(stage), key=lambda path: path.name == ADAPTER_CONFIG):
         config = path.with_name(ADAPTER_CONFIG)
         if path.name.startswith("adapter_model") and _read(stage / config) != _read(folder / config):
@@ -54,7 +57,7 @@ def publish_adapter(stage: Path, folder: Path) -> None:
         files.move(stage / path, folder / path)
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> dict | None:
     try:
         content = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):

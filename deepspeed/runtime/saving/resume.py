@@ -10,8 +10,7 @@ import zipfile
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
-from unittest import mock
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 
@@ -23,31 +22,35 @@ from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.saving import by_name, checkpoints, files, staging
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import logger
+from deepspeed.utils.patching import Patch
 
-_WHAT = "load_checkpoint"
-_AT_ONCE = f"call {_WHAT} on all ranks at once, so that they can share what they see."
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+
+_OPERATION = "load_checkpoint"
+_AT_ONCE = f"call {_OPERATION} on all ranks at once, so that they can share what they see."
 _OTHER_OPTIMIZER = "Build the optimizer as it was, or pass load_module_only=True for the weights alone."
 
 
 class CheckpointNotFound(FileNotFoundError, AssertionError):
-    """0.20.3 raised the second."""
+    """There is no such checkpoint. It is an AssertionError too, which is what 0.20.3 raised."""
 
 
 def with_error_propagation(load_checkpoint: Callable) -> Callable:
-    """Call raise_if_any_failed() before each collective inside."""
+    """Decorates load_checkpoint, to raise any rank's error on all. Call raise_if_any_failed() before a collective."""
 
     @functools.wraps(load_checkpoint)
-    def load(engine: Any, *args: Any, **kwargs: Any) -> Any:
+    def load(engine: "DeepSpeedEngine", *args: object, **kwargs: object) -> Any:
         error_scope = nullcontext() if _all_ranks_arrived(engine) else errors.local_only()
         checkpoints.prepare(engine)
-        torch_load = torch.load
+        torch_load: Callable = torch.load
 
-        def load_file(f: Any, *args: Any, **kwargs: Any) -> Any:
+        def load_file(f: object, *args: object, **kwargs: object) -> Any:
             with files.errors_with_path(f, "read"):
                 return torch_load(f, *args, **kwargs)
 
-        naming_files = mock.patch.object(torch, "load", functools.wraps(torch_load)(load_file))
-        with error_scope, errors.propagate_errors(_WHAT), naming_files:
+        naming_files = Patch(torch, load=functools.wraps(torch_load)(load_file))
+        with error_scope, errors.propagate_errors(_OPERATION), naming_files:
             try:
                 return load_checkpoint(engine, *args, **kwargs)
             finally:
@@ -59,32 +62,43 @@ def with_error_propagation(load_checkpoint: Callable) -> Callable:
     return load
 
 
-def _all_ranks_arrived(engine: Any) -> bool:
+def _all_ranks_arrived(engine: "DeepSpeedEngine") -> bool:
     """Waits for them. A load that sends nothing may also be made by some ranks, or by each in turn."""
     is_collective = getattr(engine.optimizer, "persistent_parameters", None) or engine.load_universal_checkpoint()
     if is_collective or engine._config.zero_config.pipeline_loading_checkpoint or "_uncommitted" in vars(engine):
-        StoreBarrier(_WHAT).wait(f"Call {_WHAT} on every rank.", fail_if_alone=False)
+        StoreBarrier(_OPERATION).wait(f"Call {_OPERATION} on every rank.", fail_if_alone=False)
         return True
-    return Rendezvous(f"{_WHAT}/{call_site()}", dist.get_world_group()).all_arrived(
-        f"Not all ranks are in {_WHAT}, so each loads by itself, and its errors do not reach the others.")
+    return Rendezvous(f"{_OPERATION}/{call_site()}", dist.get_world_group()).all_arrived(
+        f"Not all ranks are in {_OPERATION}, so each loads by itself, and its errors do not reach the others.")
 
 
 def raise_if_any_failed() -> None:
-    errors.all_gather_or_raise(_WHAT)
+    """A collective, unless this rank loads by itself. Raises RuntimeError if another rank has failed."""
+    errors.all_gather_or_raise(_OPERATION)
 
 
-def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
-    """A collective. None if nothing has been saved there yet."""
+def find_tag(engine: "DeepSpeedEngine", load_dir: str, tag: object) -> str | None:
+    """The tag to read, or None if nothing has been saved there yet. A collective.
+
+    Args:
+        tag: None stands for the one in the file `latest`.
+
+    Raises:
+        CheckpointNotFound: `load_dir` is a tag's own folder, or this node lacks `latest`.
+        ValueError: there is no converted checkpoint for load_universal.
+        ZeRORuntimeException: a save was cut short, and this rank cannot tell alone how far it came.
+    """
     # Under ZeRO-3 each rank has files of its own, so nodes need no setting to keep them apart.
     sees_a_part = errors.is_local_only() and (engine.use_node_local_storage()
                                               or engine.zero_optimization_partition_weights())
     if tag is None:
         latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
         # Only rank 0's node has the file if storage is local.
-        tags = errors.all_gather_or_raise(_WHAT, latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
+        tags = errors.all_gather_or_raise(_OPERATION,
+                                          latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
         tag = next((tag for tag in tags if tag is not None), None)
         if tag is None:
-            _refuse_tag_as_root(load_dir)
+            _check_not_a_tag_dir(load_dir)
             if sees_a_part and _tags_in(load_dir):
                 raise CheckpointNotFound(f"{latest} is not on this node. Pass the tag, or {_AT_ONCE}")
             if engine.load_universal_checkpoint():
@@ -94,51 +108,58 @@ def find_tag(engine: Any, load_dir: str, tag: Any) -> str | None:
             return None
     if sees_a_part and staging.may_be_complete_elsewhere(load_dir, str(tag)):
         raise ZeRORuntimeException(f"A save of {tag!r} was cut short, and no one node can tell how far: {_AT_ONCE}")
-    return staging.tag_to_read(_WHAT, load_dir, str(tag))
+    return staging.tag_to_read(_OPERATION, load_dir, str(tag))
 
 
-def refuse_missing(engine: Any, load_dir: str, tag: str) -> None:
-    """Call when this rank finds no model_states file."""
+def raise_not_found(engine: "DeepSpeedEngine", load_dir: str, tag: str) -> NoReturn:
+    """For a rank that finds no model_states file. Raises CheckpointNotFound or ZeRORuntimeException, with why."""
     folder = Path(load_dir, tag)
     others = [path for path in staging.checkpoint_files(folder) if path.name.endswith("model_states.pt")]
     if not others:
-        _refuse_tag_as_root(load_dir)
+        _check_not_a_tag_dir(load_dir)
         raise CheckpointNotFound(f"There is no checkpoint with the tag {tag!r} in {load_dir}.{_tags_in(load_dir)}")
     was_stage_3 = any(path.name.startswith("zero_pp_rank_") for path in others)
     if was_stage_3 != engine.zero_optimization_partition_weights():
         raise CheckpointNotFound(f"{folder} was saved {'at' if was_stage_3 else 'below'} ZeRO stage 3. Load it at the "
                                  "same stage, or take its weights with zero_to_fp32.py.")
-    _refuse_other_world_size(engine, folder, files.load_mmap(others[0]))
+    _check_world_size(engine, folder, files.load_mmap(others[0]))
     raise CheckpointNotFound(f"{engine._get_ckpt_name(load_dir, tag)} is missing, so the checkpoint is incomplete.")
 
 
-def check(engine: Any, load_dir: str, tag: str, state: dict, *, module_only: bool, optimizer_states: bool) -> None:
-    """A collective. `state` is this rank's model_states file."""
+def check(engine: "DeepSpeedEngine", load_dir: str, tag: str, state: dict, *, module_only: bool,
+          optimizer_states: bool) -> None:
+    """Raise ZeRORuntimeException if the checkpoint does not fit the engine, or is incomplete. A collective.
+
+    Args:
+        state: this rank's model_states file.
+        module_only, optimizer_states: load_checkpoint's load_module_only and load_optimizer_states.
+    """
     folder, stage_3 = Path(load_dir, tag), engine.zero_optimization_partition_weights()
     optimizer_states = optimizer_states and not module_only and by_name.has_optimizer(engine)
-    engine._load_by_name = None
+    vars(engine)["_load_by_name"] = None
     if engine.zero_optimization() and not engine.load_universal_checkpoint() and (stage_3 or not module_only):
         if stage_3 or optimizer_states:
-            _refuse_other_world_size(engine, folder, state)
+            _check_world_size(engine, folder, state)
         if stage_3:
             by_name.check_shapes(engine, state)
         if state["dp_world_size"] == engine.seq_dp_world_size and not engine.pipeline_parallelism:
-            _check_layout(engine, folder, state, optimizer_states)
+            _check_param_shapes(engine, folder, state, optimizer_states)
             _check_optimizer_file(engine._get_zero_ckpt_name(load_dir, tag))
     if optimizer_states and not (engine.zero_optimization() or engine.has_moe_layers or state.get("optimizer")):
         raise ZeRORuntimeException(f"{folder} has no optimizer state for ZeRO stage 0. Pass load_module_only=True.")
     if optimizer_states and not (engine.pipeline_parallelism or engine.has_moe_layers):
         if not engine.zero_optimization():
-            _check_layout(engine, folder, state, optimizer_states)
+            _check_param_shapes(engine, folder, state, optimizer_states)
         elif engine.load_universal_checkpoint():
             _check_groups(engine, folder, state)
-    steps = set(errors.all_gather_or_raise(_WHAT, state.get("global_steps")))
+    steps = set(errors.all_gather_or_raise(_OPERATION, state.get("global_steps")))
     if stage_3 and len(steps) > 1:
         raise ZeRORuntimeException(f"The files in {folder} are from different steps, {sorted(steps)}: a save by an "
                                    "earlier version was cut short. Load another tag.")
 
 
 def convert_command(folder: Path) -> str:
+    """Lines for an error message, on how to make a universal checkpoint of `folder` and load it."""
     folder = folder.absolute()
     output = folder.parent if folder.name.startswith(".saving-") else folder
     output = output.with_name(f"{output.name}_universal")
@@ -147,12 +168,12 @@ def convert_command(folder: Path) -> str:
             f'Then set "checkpoint": {{"load_universal": true}} in the config, and load the tag {output.name!r}.')
 
 
-def _check_layout(engine: Any, folder: Path, state: dict, optimizer_states: bool) -> None:
-    if (difference := by_name.layout_difference(state.get(PARAM_SHAPES), by_name.layout(engine))) is None:
+def _check_param_shapes(engine: "DeepSpeedEngine", folder: Path, state: dict, optimizer_states: bool) -> None:
+    if (difference := by_name.param_shapes_difference(state.get(PARAM_SHAPES), by_name.param_shapes(engine))) is None:
         return
     stage_3 = engine.zero_optimization_partition_weights()
     if stage_3 and not optimizer_states and not engine.zero_nvme_offload_optimizer():
-        engine._load_by_name = state
+        vars(engine)["_load_by_name"] = state
         return
     message = f"The optimizer lacks the parameters of {folder} in the same order: {difference}. {_OTHER_OPTIMIZER}"
     if engine.zero_optimization():
@@ -160,7 +181,7 @@ def _check_layout(engine: Any, folder: Path, state: dict, optimizer_states: bool
     raise ZeRORuntimeException(message)
 
 
-def _check_groups(engine: Any, folder: Path, state: dict) -> None:
+def _check_groups(engine: "DeepSpeedEngine", folder: Path, state: dict) -> None:
     """The universal format matches parameters by name, but the hyperparameters of their groups by position."""
     if not state.get(PARAM_SHAPES) or not (path := folder / "zero" / "optimizer_state.pt").is_file():
         return
@@ -181,7 +202,7 @@ def _check_groups(engine: Any, folder: Path, state: dict) -> None:
                 raise ZeRORuntimeException(f"In {folder}, {name} was {was}. {_OTHER_OPTIMIZER}")
 
 
-def _refuse_other_world_size(engine: Any, folder: Path, state: dict) -> None:
+def _check_world_size(engine: "DeepSpeedEngine", folder: Path, state: dict) -> None:
     if state.get("dp_world_size", engine.seq_dp_world_size) != engine.seq_dp_world_size:
         raise ZeRORuntimeException(f"{folder} is sharded for a DP world size of {state['dp_world_size']}, and this "
                                    f"job's is {engine.seq_dp_world_size}. Convert it:{convert_command(folder)}")
@@ -201,7 +222,7 @@ def _check_optimizer_file(path: str) -> None:
             f"Unable to load ZeRO checkpoint: {path} is missing, and holds a part of the weights.")
 
 
-def _refuse_tag_as_root(load_dir: str) -> None:
+def _check_not_a_tag_dir(load_dir: str) -> None:
     if staging.checkpoint_files(folder := Path(load_dir).absolute()):
         raise CheckpointNotFound(f"{load_dir} is the folder of one tag. Call load_checkpoint({str(folder.parent)!r}, "
                                  f"tag={folder.name!r}).")

@@ -27,12 +27,13 @@ Markers = dict[int, set[tuple[int, int]]]
 
 
 def checkpoint_files(folder: Path) -> list[Path]:
+    """The model_states and optim_states files directly in `folder`, which need not exist."""
     return [path for path in _listing(folder) if _FILE.fullmatch(path.name)]
 
 
-def tag_to_read(what: str, folder: str | os.PathLike, tag: str) -> str:
+def tag_to_read(operation: str, folder: str | os.PathLike, tag: str) -> str:
     """A collective. The tag itself, unless a save was cut short after its stage was complete."""
-    number = _newest_complete(all_gather_or_raise(what, _markers(Path(folder, tag))))
+    number = _newest_complete(all_gather_or_raise(operation, _markers(Path(folder, tag))))
     return tag if number is None else os.path.join(tag, f".saving-{number}")
 
 
@@ -45,12 +46,12 @@ def may_be_complete_elsewhere(folder: str | os.PathLike, tag: str) -> bool:
 class StagingDir:
     """Making one is a collective. Ranks then write under `tag`, which is the real one if that holds nothing yet."""
 
-    def __init__(self, what: str, folder: str | os.PathLike, tag: str) -> None:
-        self._what, self._folder, self.tag = what, Path(folder, tag), tag
+    def __init__(self, operation: str, folder: str | os.PathLike, tag: str) -> None:
+        self._operation, self._folder, self.tag = operation, Path(folder, tag), tag
         self._path: Path | None = None
-        self._leads = False
+        self._is_owner = False
         self.written: list[str] = []
-        reports = all_gather_or_raise(what, (bool(checkpoint_files(self._folder)), _markers(self._folder)))
+        reports = all_gather_or_raise(operation, (bool(checkpoint_files(self._folder)), _markers(self._folder)))
         taken, markers = zip(*reports, strict=True)
         if not any(taken) and not any(markers):
             return
@@ -59,10 +60,11 @@ class StagingDir:
         # Of the ranks that share a folder, the one that makes the stage looks after it.
         with suppress(FileExistsError):
             self._path.mkdir(parents=True)
-            self._leads = True
+            self._is_owner = True
             self._remove_stages(keep=(name, f".saving-{_newest_complete(markers)}"))
 
     def mark_done(self) -> None:
+        """Flush the files in `written` to disk, and add this rank's marker. No collective."""
         for path in (*self.written, str(self._path or self._folder)):
             files.sync(path)
         if self._path is not None:
@@ -70,15 +72,15 @@ class StagingDir:
             files.sync(self._path)
 
     def publish(self) -> None:
-        """A collective, once all ranks have marked it done."""
-        if self._leads:
+        """Put the stage's files in place of the old ones. A collective, once all ranks have marked it done."""
+        if self._is_owner:
             self._link_files()
-        all_gather_or_raise(self._what)
-        if self._leads:
+        all_gather_or_raise(self._operation)
+        if self._is_owner:
             self._remove_stages()
 
     def publish_if_last(self) -> None:
-        """For when the other ranks cannot be asked."""
+        """publish() with no collective, for when the others cannot be asked. It acts only if all markers are there."""
         if self._path is not None and self._path.name == f".saving-{_newest_complete([_markers(self._folder)])}":
             with suppress(FileExistsError, FileNotFoundError):
                 (self._path / "published").mkdir()
@@ -86,11 +88,11 @@ class StagingDir:
                 self._remove_stages()
 
     def abandon(self) -> None:
-        """A full disk gets its space back."""
+        """Remove what has been written, so that a full disk gets its space back. No collective."""
         if self._path is None:
             for path in self.written:
                 Path(path).unlink(missing_ok=True)
-        elif self._leads:
+        elif self._is_owner:
             _remove(self._path)
 
     def _link_files(self) -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.config_input import read_config
-from deepspeed.runtime.config_spelling import TOP_LEVEL_KEYS, slips
+from deepspeed.runtime.config_spelling import TOP_LEVEL_KEYS, find_typos
 from unit.util import logged_warnings
 
 
@@ -22,7 +22,7 @@ from unit.util import logged_warnings
     (dict(optimizer=dict(offload_optimizer={})), 'belongs inside "zero_optimization", not inside "optimizer"'),
 ])  # yapf: disable
 def test_a_slip_gets_its_suggestion(config, advice):
-    assert [advice in message for message in slips(config)] == [True]
+    assert [advice in message for message in find_typos(config)] == [True]
 
 
 def test_real_keys_and_a_scripts_own_are_left_alone():
@@ -40,7 +40,7 @@ def test_real_keys_and_a_scripts_own_are_left_alone():
 
     DeepSpeedConfig(Watched(train_batch_size=1))
     assert len(read) > 30 and read <= TOP_LEVEL_KEYS
-    assert not list(slips(dict.fromkeys([*read, "learning_rate", "output_dir", "seed", "_comment", "epochs", 7])))
+    assert not list(find_typos(dict.fromkeys([*read, "learning_rate", "output_dir", "seed", "_comment", "epochs", 7])))
 
 
 def test_the_warning_comes_once():

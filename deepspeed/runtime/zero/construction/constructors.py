@@ -4,18 +4,14 @@
 """Gives torch's tensor constructors the device and dtype of a zero.Init, without changing what they mean."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
+
+import deepspeed
+from deepspeed.runtime.zero.construction.fp32_constants import Fp32Constants
 
 # These make the same values in every floating type, or random ones.
 _ANY_DTYPE = ("empty", "zeros", "ones", "eye")
-# The dtype that each tensor would have had, but for its values.
-_kept_exact = WeakIdKeyDictionary()
-# How many ranges have been spared.
-exact_ranges = 0
 
 
 def construct(function: Callable, dtype: torch.dtype | None, args: tuple, kwargs: dict) -> torch.Tensor:
@@ -27,8 +23,7 @@ def construct(function: Callable, dtype: torch.dtype | None, args: tuple, kwargs
     # What is computed from a range, such as RoPE's frequencies, needs its precision even where the range does not.
     if function.__name__ == "arange":
         values = function(*args, **kwargs)
-        global exact_ranges
-        exact_ranges += values.is_floating_point() and values.dtype != dtype
+        _fp32_constants().arange_count += values.is_floating_point() and values.dtype != dtype
         return values
     if function.__name__ in _ANY_DTYPE:
         return function(*args, **{**kwargs, "dtype": dtype})
@@ -48,21 +43,17 @@ def new_tensor(cls: type, dtype: torch.dtype | None, device: torch.device | None
     return torch.empty(*(args or (0, )), **kwargs)
 
 
-def round_constants(module: nn.Module) -> None:
-    """Fractions that a finished module keeps as they were written, such as a mean, will meet its activations."""
-    for holder in (module._buffers, vars(module)) if _kept_exact else ():
-        for name, tensor in holder.items():
-            if type(tensor) is torch.Tensor and tensor.dim() and tensor.is_floating_point():
-                dtype = _kept_exact.get(tensor if tensor._base is None else tensor._base)
-                if dtype is not None and tensor.frac().any():
-                    holder[name] = tensor.to(dtype)
+def _fp32_constants() -> Fp32Constants:
+    """Those of the open zero.Init. A constructor that was imported by name inside one outlives it."""
+    init = deepspeed.zero.partition_parameters.top_level_context
+    return init.session.fp32_constants if init else Fp32Constants()
 
 
-def _cast(tensor: Any, dtype: torch.dtype, may_round: bool) -> torch.Tensor:
+def _cast(tensor: torch.Tensor, dtype: torch.dtype, may_round: bool) -> torch.Tensor:
     if tensor.is_floating_point() and tensor.dtype != dtype:
         cast = tensor.data.to(dtype)
         if may_round or tensor.is_meta or torch.equal(cast.to(tensor.dtype), tensor.data):
             tensor.data = cast
         else:
-            _kept_exact[tensor] = dtype
+            _fp32_constants().skipped_casts[tensor] = dtype
     return tensor

@@ -4,7 +4,6 @@
 """Gets a model ready for ZeRO-3 without ever putting all of it on one device."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,7 +11,8 @@ from torch import nn
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.meta.meta_parameters import prepare_meta_module
 from deepspeed.runtime.zero.meta.unfilled_guard import list_names, tensor_slots
-from deepspeed.runtime.zero.utils import is_quantized_partition, is_zero_param
+from deepspeed.runtime.zero.sharding.zero_parameter import zero_parameters
+from deepspeed.runtime.zero.utils import is_quantized_partition
 
 
 def prepare_for_sharding(module: nn.Module, device: torch.device, *, move: bool) -> None:
@@ -22,7 +22,7 @@ def prepare_for_sharding(module: nn.Module, device: torch.device, *, move: bool)
         move_all_but_parameters(module, device)
 
 
-def refuse_meta_tensors(module: nn.Module) -> None:
+def check_no_meta_tensors(module: nn.Module) -> None:
     """Raise RuntimeError for any. It is for an engine that does not shard, and so cannot give them storage."""
     if names := [name for name, (owner, key) in tensor_slots(module).items() if getattr(owner, key).is_meta]:
         raise RuntimeError(f"{list_names(names)}: on the meta device, with no values. Below ZeRO stage 3, fill the "
@@ -37,8 +37,13 @@ def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
 
 def cast_auto_dtype_shards(module: nn.Module, dtype: torch.dtype, castable: Collection[torch.dtype],
                            kept_ids: Collection[int]) -> None:
-    """Cast a pretrained model whose dtype no zero.Init chose, as the engine casts a model that is not sharded."""
-    params: list[Any] = list(module.parameters())
+    """Cast a pretrained model whose dtype no zero.Init chose, as the engine casts one that is not sharded.
+
+    Args:
+        castable: the dtypes that may be changed.
+        kept_ids: the id() of each parameter that stays in fp32.
+    """
+    params = list(module.parameters())
     if not any(getattr(param, "ds_dtype_is_auto", False) for param in params):
         return
     for param in params:
@@ -48,7 +53,7 @@ def cast_auto_dtype_shards(module: nn.Module, dtype: torch.dtype, castable: Coll
 
 def match_pretrained_dtype(module: nn.Module) -> None:
     """With no mixed precision, what a bare zero.Init built beside a pretrained model takes that model's dtype."""
-    params: list[Any] = [param for param in module.parameters() if is_zero_param(param)]
+    params = zero_parameters(module)
     pretrained = [param for param in params if getattr(param, "ds_dtype_is_auto", False)]
     if not pretrained:
         return
@@ -58,7 +63,7 @@ def match_pretrained_dtype(module: nn.Module) -> None:
             _cast(param, dtype)
 
 
-def _cast(param: Any, dtype: torch.dtype) -> None:
+def _cast(param: nn.Parameter, dtype: torch.dtype) -> None:
     shards = [getattr(param, name, None) for name in ("ds_tensor", "ds_secondary_tensor")]
     if any(map(is_quantized_partition, shards)):
         return

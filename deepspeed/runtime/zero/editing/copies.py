@@ -5,7 +5,7 @@
 
 import copy
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch import nn
 import deepspeed
 from deepspeed.runtime.zero.editing.sharded_module import explain_forward_errors
 from deepspeed.runtime.zero.sharding import shards, working_set
+from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 
 _INHERITED = ("ds_zero_partition_process_group", "ds_dtype_is_auto", "ds_was_meta")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
@@ -20,20 +21,20 @@ _ENGINE_STATE = ("__deepcopy__", "_original_parameters", "applied_pre_backward_r
                  "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn")
 
 
-def copy_parameter(param: Any, memo: dict) -> nn.Parameter:
-    """A sharded copy, or a whole one of a parameter that the program has gathered."""
+def copy_parameter(param: ZeroParameter, memo: dict) -> nn.Parameter:
+    """The __deepcopy__ of a ZeRO-3 parameter: a sharded copy, or a whole one if the program has gathered it.
+
+    It is a collective inside zero.Init, and for a shard that is on NVMe, is quantized or has hpZ's second copy.
+    """
     with working_set.collective([param]):
         if shards.is_gathered_by_user(param):
             return type(param).__deepcopy__(param, memo)
         # It has the shape, and the memory of one element.
         spec = torch.empty((), dtype=param.dtype, device=param.device).expand(param.ds_shape)
-        clone: Any = torch.Tensor._make_subclass(type(param), spec, param.requires_grad)
+        clone = torch.Tensor._make_subclass(type(param), spec, param.requires_grad)
         is_local = shards.is_in_memory(param) and param.ds_zero_param_process_group is None
-        vars(clone).update({
-            key: value
-            for key, value in vars(param).items() if key in _INHERITED
-        },
-                           ds_is_lone=is_local and not working_set.manages(param))
+        inherited = {key: value for key, value in vars(param).items() if key in _INHERITED}
+        vars(clone).update(inherited, ds_is_rank_local=is_local and not working_set.manages(param))
         param.ds_init._convert_to_deepspeed_param(clone)
         if is_local:
             shards.overwrite(clone, shards.shard_reader(param.ds_tensor))
@@ -44,12 +45,13 @@ def copy_parameter(param: Any, memo: dict) -> nn.Parameter:
 
 
 def copy_without_engine(module: nn.Module, memo: dict) -> nn.Module:
-    """The engine's hooks would gather the original's parameters for the copy, and count its steps."""
+    """A module's __deepcopy__. The engine's hooks would gather the original for the copy, and count its steps."""
     state = vars(module)
     plain = {key: value for key, value in state.items() if key not in _ENGINE_STATE}
     plain["_parameters"] = dict(module._parameters.items())
     for name in _HOOKS:
-        plain[name] = type(state[name])((key, hook) for key, hook in state[name].items() if not _is_ours(hook))
+        plain[name] = type(state[name])(
+            (key, hook) for key, hook in state[name].items() if not _is_deepspeed_hook(hook))
     if not hasattr(type(module), "__deepcopy__"):
         # A wrapper such as peft's would otherwise answer with that of the module inside it.
         plain["__deepcopy__"] = None
@@ -65,9 +67,10 @@ def copy_without_engine(module: nn.Module, memo: dict) -> nn.Module:
 
 
 def leave_engine_out_of_copies(root: nn.Module) -> None:
+    """Give `root` and all its submodules copy_without_engine as their __deepcopy__."""
     for module in root.modules():
         vars(module)["__deepcopy__"] = functools.partial(copy_without_engine, module)
 
 
-def _is_ours(hook: Any) -> bool:
+def _is_deepspeed_hook(hook: Callable) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith("deepspeed.")

@@ -3,31 +3,40 @@
 # DeepSpeed Team
 """Records that an engine runs a model, which changes how the model is loaded, copied and resized."""
 
-import weakref
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from deepspeed import comm as dist
 from deepspeed.runtime.zero.editing import copies, sharded_module
-from deepspeed.runtime.zero.utils import is_zero_param
+from deepspeed.runtime.zero.sharding.zero_parameter import EngineRef, zero_parameters
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
 
 
 class EngineOwnership:
-    """Marks a model as an engine's until remove()."""
+    """Marks a model as an engine's until remove(). Making one is a collective if the model is sharded.
 
-    def __init__(self, engine: Any, trains: bool) -> None:
+    Args:
+        trains: the engine has an optimizer, which a resized embedding would not be in.
+
+    Raises:
+        RuntimeError: load_state_dict was called on only some ranks.
+    """
+
+    def __init__(self, engine: "DeepSpeedEngine", trains: bool) -> None:
         root = engine.module
         self._modules = list(root.modules())
-        self._params: list[Any] = [param for param in root.parameters() if is_zero_param(param)]
-        self._engine = weakref.ref(engine)
+        self._params = zero_parameters(root)
+        self._engine = EngineRef(engine)
         if trains or self._params:
             sharded_module.owned_by_engines.update(self._modules)
             for module in self._modules:
                 sharded_module.guard_resizing(module)
         if not self._params:
             return
-        _refuse_uneven_loads(engine)
+        _check_loaded_on_all_ranks(engine)
         sharded_module.install_hooks(root)
         copies.leave_engine_out_of_copies(root)
         for param in self._params:
@@ -37,6 +46,7 @@ class EngineOwnership:
             sharded_module.stop_explaining_forward_errors(module)
 
     def remove(self) -> None:
+        """Leave the model as one that has no engine. No collective."""
         # A newer engine may have the model by now.
         if any(getattr(param, "ds_engine", None) is not self._engine for param in self._params):
             return
@@ -48,7 +58,7 @@ class EngineOwnership:
                 sharded_module.explain_forward_errors(module)
 
 
-def _refuse_uneven_loads(engine: Any) -> None:
+def _check_loaded_on_all_ranks(engine: "DeepSpeedEngine") -> None:
     """Before there is an engine ranks may load in turns, to spare host memory, so they are compared only now."""
     params = dict(engine.module.named_parameters())
     counts = torch.tensor([vars(param).pop("ds_loads", 0) for param in params.values()], device=engine.device)

@@ -8,9 +8,11 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from deepspeed import comm as dist
@@ -18,44 +20,50 @@ from deepspeed.runtime.hf_internals import peft_models, saving
 from deepspeed.runtime.zero.sharding import shards, working_set
 from deepspeed.utils import logger
 
-_ADVICE = ("To get the weights, call engine.save_pretrained(folder) or engine.save_checkpoint(folder) on every rank, "
-           "or go inside deepspeed.zero.GatheredParameters(model.parameters()).")
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_HINT = ("To get the weights, call engine.save_pretrained(folder) or engine.save_checkpoint(folder) on every rank, "
+         "or go inside deepspeed.zero.GatheredParameters(model.parameters()).")
 # These call state_dict() for its keys, and their saves are checked in save_pretrained.
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl")
 
-_meant = False
+_placeholders_allowed = ContextVar("placeholders_allowed", default=False)
+# The state dict and the line of the latest warning.
 _latest_call: tuple = ()
 
 
 @contextmanager
 def allow_placeholders() -> Iterator[None]:
-    """As in a ZeRO-3 checkpoint's module state, whose weights are in its other files."""
-    global _meant
-    before, _meant = _meant, True
+    """A context in which placeholders are saved and loaded silently, as in a ZeRO-3 checkpoint's module state."""
+    token = _placeholders_allowed.set(True)
     try:
         yield
     finally:
-        _meant = before
+        _placeholders_allowed.reset(token)
 
 
 def placeholders_allowed() -> bool:
-    return _meant
+    """Whether the caller is inside allow_placeholders()."""
+    return _placeholders_allowed.get()
 
 
 def install(module: nn.Module) -> None:
+    """Make this module's state_dict() warn, and its save_pretrained raise RuntimeError, if they meet placeholders."""
     module._register_state_dict_hook(_warn_about_placeholders)
     if saving.is_pretrained_model(module) or peft_models.is_peft_model(module):
         vars(module).setdefault("save_pretrained", functools.partial(_save_pretrained, module))
 
 
-def _is_empty(param: Any) -> bool:
+def _is_empty(param: torch.Tensor) -> bool:
     return shards.is_placeholder(param) and param.ds_numel > 0
 
 
-def _warn_about_placeholders(module: nn.Module, destination: dict, *_: Any) -> None:
+def _warn_about_placeholders(module: nn.Module, destination: dict, *_: object) -> None:
     """state_dict() may be called on one rank, and for its keys alone, so it can neither gather nor raise."""
     global _latest_call
-    if _meant or not any(_is_empty(param) and not working_set.manages(param) for param in module.parameters(False)):
+    has_empty = any(_is_empty(param) and not working_set.manages(param) for param in module.parameters(False))
+    if placeholders_allowed() or not has_empty:
         return
     caller = _caller()
     # It is how scripts take an adapter, for which they may have gathered only that.
@@ -69,7 +77,7 @@ def _warn_about_placeholders(module: nn.Module, destination: dict, *_: Any) -> N
     places, call = vars(module).setdefault("_ds_warned_at", set()), (id(destination), place)
     if place not in places and (call != _latest_call or len(destination) <= len(module._parameters)):
         logger.warning(f"{place}: state_dict() of a ZeRO-3 model holds empty placeholders, not its weights, so a file "
-                       f"that is saved from it is empty. {_ADVICE}")
+                       f"that is saved from it is empty. {_HINT}")
     places.add(place)
     _latest_call = call
 
@@ -85,7 +93,7 @@ def _package(frame: FrameType) -> str:
     return frame.f_globals.get("__name__", "").partition(".")[0]
 
 
-def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _save_pretrained(model: "PreTrainedModel", *args: object, **kwargs: object) -> Any:
     save = type(model).save_pretrained
     if not any(map(_is_empty, model.parameters())):
         return save(model, *args, **kwargs)
@@ -103,5 +111,5 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
             empty.intersection_update(peft_models.saved_parameters(model))
         if empty:
             raise RuntimeError(f"{type(model).__name__}.save_pretrained would write empty weights, such as "
-                               f"{min(empty)}, because ZeRO-3 has sharded them. {_ADVICE}")
+                               f"{min(empty)}, because ZeRO-3 has sharded them. {_HINT}")
         return save(model, *args, **kwargs)

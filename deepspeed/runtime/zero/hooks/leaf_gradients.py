@@ -8,11 +8,10 @@ step in backward, and ZeRO reduces these gradients like any others.
 """
 
 import dataclasses
-import weakref
 from collections.abc import Iterator
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -20,24 +19,30 @@ from torch.utils.hooks import RemovableHandle
 
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.zero.hooks.routed_experts import is_leaf_by_default
+from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 
-_handles: "weakref.WeakKeyDictionary[nn.Module, list[RemovableHandle]]" = weakref.WeakKeyDictionary()
+# On the pre-hook: the handles of the pair.
+_HANDLES = "ds_leaf_handles"
 
 
 def attach(leaf: nn.Module) -> list[RemovableHandle]:
-    """Call it after ZeRO's own hooks are registered. These must run inside them, while the leaf is gathered."""
+    """Hook `leaf`, in place of any earlier hooks from here, and return the handles.
+
+    Call it after ZeRO's own hooks are registered: these must run inside them, while the leaf is gathered. The leaf's
+    forward then raises RuntimeError if no tensor can be found in its output.
+    """
     # ZeRO hooks a module once for each parent.
-    for handle in _handles.get(leaf, ()):
+    for handle in [handle for hook in leaf._forward_pre_hooks.values() for handle in getattr(hook, _HANDLES, ())]:
         handle.remove()
-    params: list[Any] = []
+    params: list[ZeroParameter] = []
     ends: list[torch.Tensor] = []
     may_meet_only_frozen, in_any_object = False, is_leaf_by_default(leaf)
 
     @torch.compiler.disable
     def before(leaf: Any, _: tuple, kwargs: dict | None = None) -> None:
         nonlocal may_meet_only_frozen
-        every = list(leaf.parameters()) if torch.is_grad_enabled() else []
+        every = cast(list[ZeroParameter], list(leaf.parameters())) if torch.is_grad_enabled() else []
         params[:] = filter(_needs_gradient, every)
         ends.clear()
         # ZeRO releases the leaf when its positional inputs have their gradients. This stands in for the others.
@@ -48,7 +53,7 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
         ends.extend(map(_Anchor.apply, params))
 
     @torch.compiler.disable
-    def after(leaf: Any, _: tuple, output: Any) -> Any:
+    def after(leaf: Any, _: tuple, output: object) -> object:
         if not torch.is_grad_enabled():
             return None
         parts = list(_parts(output, in_any_object))
@@ -76,18 +81,19 @@ def attach(leaf: nn.Module) -> list[RemovableHandle]:
         ends.clear()
         return output
 
-    _handles[leaf] = [
+    handles = [
         leaf.register_forward_pre_hook(before, with_kwargs=True),
         leaf.register_forward_hook(after, prepend=True)
     ]
-    return _handles[leaf]
+    setattr(before, _HANDLES, handles)
+    return handles
 
 
-def _needs_gradient(value: Any) -> bool:
+def _needs_gradient(value: object) -> bool:
     return torch.is_tensor(value) and value.requires_grad
 
 
-def _fields(value: Any, in_any_object: bool) -> dict[str, Any]:
+def _fields(value: object, in_any_object: bool) -> dict[str, object]:
     if isinstance(value, (dict, type, nn.Module, torch.Tensor, ModuleType)):
         return {}
     if dataclasses.is_dataclass(value):
@@ -95,7 +101,7 @@ def _fields(value: Any, in_any_object: bool) -> dict[str, Any]:
     return dict(getattr(value, "__dict__", {})) if in_any_object else {}
 
 
-def _parts(value: Any, in_any_object: bool = False, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+def _parts(value: object, in_any_object: bool = False, outer: tuple[int, ...] = ()) -> Iterator[object]:
     """`value` and all that it contains, at any depth."""
     if id(value) in outer:
         return
@@ -106,7 +112,7 @@ def _parts(value: Any, in_any_object: bool = False, outer: tuple[int, ...] = ())
             yield from _parts(part, in_any_object, (*outer, id(value)))
 
 
-def _set_ready(params: list[Any], ready: bool) -> None:
+def _set_ready(params: list[ZeroParameter], ready: bool) -> None:
     for param in params:
         param.ds_grad_is_ready = ready
 
@@ -127,7 +133,7 @@ class _Anchor(torch.autograd.Function):
 class _Join(torch.autograd.Function):
 
     @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, params: list[Any], *ends: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, output: torch.Tensor, params: list[ZeroParameter], *ends: torch.Tensor) -> torch.Tensor:
         ctx.params, ctx.count = params, len(ends)
         return output.detach()
 

@@ -3,18 +3,17 @@
 # DeepSpeed Team
 """Gathers the parameters that ZeRO-3 keeps whole between steps."""
 
-from typing import Any
-
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 from deepspeed.runtime.zero.sharding import shards
+from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 
 # Above this, a collective's launch costs less than the copies that joining takes.
 _SMALL = 2**17
 
 
-def gather(params: list[Any]) -> None:
-    """The norms and biases go in one collective, not in one each."""
+def gather(params: list[ZeroParameter]) -> None:
+    """A collective. Gathers `params`, with the norms and biases in one all-gather and not in one each."""
     # The joint gather would read a stale secondary copy, or round to autocast's dtype.
     small = [
         param for param in params if param.ds_numel <= _SMALL and shards.is_placeholder(param)

@@ -4,10 +4,10 @@
 """Makes a transformers from_pretrained call build its model without weights, and then load it into shards."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
-from unittest import mock
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -15,37 +15,40 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.config_input import precision_is_auto, read_config
-from deepspeed.runtime.hf_internals import loading, names, patterns, quantizers, shard_loading, stock_loader
+from deepspeed.runtime.hf_internals import loading, names, quantizers, shard_loading, stock_loader
 from deepspeed.runtime.zero.loading.deferred import DeferredAllocation
 from deepspeed.runtime.zero.loading.pretrained_weights import PretrainedWeights, without_garbage_collection
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.sharding import working_set
 from deepspeed.runtime.zero.sharding.torch_calls import remove_mode
 from deepspeed.runtime.zero.utils import is_zero_param
+from deepspeed.utils.patching import Patch
 
-_ADVICE = ("Every rank must call from_pretrained, and find the model. Put its folder on every node or on shared "
-           "storage, or use a hub name.")
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
+
+_HINT = ("Every rank must call from_pretrained, and find the model. Put its folder on every node or on shared "
+         "storage, or use a hub name.")
 
 
 class PretrainedLoader:
     """Serves both a from_pretrained inside a zero.Init, and the zero.Init that one with an HfDeepSpeedConfig makes.
 
     Args:
-        init: the zero.Init.
-        dtype_is_auto: it was given no dtype and no config, so the dtype is from_pretrained's to choose.
+        dtype_is_auto: `init` was given no dtype and no config, so the dtype is from_pretrained's to choose.
     """
 
-    def __init__(self, init: Any, dtype_is_auto: bool) -> None:
+    def __init__(self, init: "Init", dtype_is_auto: bool) -> None:
         self._init = init
         self._dtype_is_auto = dtype_is_auto
         self._made_by_from_pretrained = loading.is_called_by_from_pretrained()
-        self._weights = PretrainedWeights(lambda: init, in_block=not self._made_by_from_pretrained)
+        self._weights = PretrainedWeights(lambda: init, in_user_init=not self._made_by_from_pretrained)
         self._undo = ExitStack()
         self._loading = False
         # Set while what is being built is about to be overwritten.
         self.deferred_allocation: DeferredAllocation | None = None
 
-    def read_precision(self, config: Any) -> None:
+    def read_precision(self, config: dict | str | os.PathLike) -> None:
         """A precision of "auto" leaves the dtype open too, except on NVMe, where shards cannot be cast later."""
         if precision_is_auto(read_config(config)) and self._init.remote_device != OffloadDeviceEnum.nvme:
             self._dtype_is_auto = True
@@ -57,9 +60,10 @@ class PretrainedLoader:
             self._undo.enter_context(loading.wrap_from_pretrained(base_class, self._wrap))
 
     def detach(self) -> None:
+        """Undo attach()."""
         self._undo.close()
 
-    def enter_block(self, scope: ExitStack, barrier: StoreBarrier) -> None:
+    def on_resume(self, scope: ExitStack, barrier: StoreBarrier) -> None:
         """Call when the block starts or resumes. `scope` ends with it, and `barrier` tells of ranks that failed."""
         self._barrier = barrier
         if self._made_by_from_pretrained and not self._init.quantized_initialization:
@@ -67,10 +71,10 @@ class PretrainedLoader:
             scope.enter_context(shard_loading.install_until_loaded(self._weights))
             scope.enter_context(self._before_weights())
 
-    def _before_weights(self) -> Any:
+    def _before_weights(self) -> AbstractContextManager:
         """A context for the model's constructor. ZeRO-Inference quantizes each whole weight as torch loads it."""
         if self._init.quantized_initialization:
-            return ExitStack()
+            return nullcontext()
         if shard_loading.missing_hook():
             return shard_loading.constructing_for_stock_loader(self._weights)
         return self._expecting_checkpoint()
@@ -78,14 +82,14 @@ class PretrainedLoader:
     def _wrap(self, from_pretrained: Callable) -> Callable:
 
         @functools.wraps(from_pretrained)
-        def load(*args: Any, **kwargs: Any) -> Any:
+        def load(*args: object, **kwargs: object) -> Any:
             # A model's constructor may load a part of itself.
             if self._loading:
                 return from_pretrained(*args, **kwargs)
             missing_hook = self._missing_hook()
             self._init.meta_modules.shard()
             # Only the constructor runs under zero.Init's patches. They would round what the loader computes.
-            with mock.patch.object(self, "_loading", True), self._init_patches(on=False):
+            with Patch(self, _loading=True), self._init_patches(on=False):
                 with self._loading_whole(missing_hook) if missing_hook else self._loading_into_shards():
                     result = from_pretrained(*args, **kwargs)
                 model = result[0] if isinstance(result, tuple) else result
@@ -100,13 +104,13 @@ class PretrainedLoader:
     @contextmanager
     def _init_patches(self, on: bool) -> Iterator[None]:
         """Whether modules are sharded, and constructors changed. It is quicker than patching every class anew."""
-        self._switch(on)
+        self._set_patched(on)
         try:
             yield
         finally:
-            self._switch(not on)
+            self._set_patched(not on)
 
-    def _switch(self, on: bool) -> None:
+    def _set_patched(self, on: bool) -> None:
         init = self._init
         init.patched = on
         if init.tensor_overrides:
@@ -114,7 +118,7 @@ class PretrainedLoader:
 
     def _missing_hook(self) -> str | None:
         """The name for lack of which the model cannot be built in shards."""
-        missing = names.first_missing(loading.ROUTE_HOOKS)
+        missing = names.first_missing(loading.ZERO3_PATH_HOOKS)
         # transformers' own loader fills only rank 0's group.
         in_groups = self._init.dp_world_size != dist.get_world_size()
         if self._init.quantized_initialization:
@@ -168,22 +172,25 @@ class PretrainedLoader:
     @contextmanager
     def _expecting_checkpoint(self) -> Iterator[None]:
         # A rank that could not find the model has raised by now, and one that has to download it is late.
-        self._barrier.wait(_ADVICE, fail_if_alone=False, on_poll=working_set.serve_requests)
+        self._barrier.wait(_HINT, fail_if_alone=False, on_poll=working_set.serve_requests)
         self.deferred_allocation = deferred_allocation = DeferredAllocation().__enter__()
         try:
             with without_garbage_collection():
-                patterns.build_conversion_table()
                 yield
         finally:
             self.deferred_allocation = None
             remove_mode(deferred_allocation)
 
 
-def _prepare_quantized_load() -> None:
-    if deepspeed.zero.partition_parameters.top_level_context is None:
-        # The config is read now, since the loader hides it from transformers.
-        make_init = functools.partial(deepspeed.zero.Init, config_dict_or_path=loading.live_config())
-        shard_loading.install_for_quantized(PretrainedWeights(make_init, in_block=False, needs_no_engine=True))
+def _loader_for_quantized() -> AbstractContextManager:
+    if deepspeed.zero.partition_parameters.top_level_context is not None:
+        return nullcontext()
+    if missing := shard_loading.missing_hook():
+        names.warn_fallback(missing, "each rank loads the whole of a quantized model")
+        return nullcontext()
+    # The config is read now, since the loader hides it from transformers.
+    make_init = functools.partial(deepspeed.zero.Init, config_dict_or_path=loading.live_config())
+    return shard_loading.install_until_loaded(PretrainedWeights(make_init, in_user_init=False, needs_no_engine=True))
 
 
-quantizers.on_construction(_prepare_quantized_load)
+quantizers.around_preprocessing(_loader_for_quantized)

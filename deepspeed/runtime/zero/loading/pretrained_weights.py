@@ -7,25 +7,32 @@ import ctypes
 import functools
 import gc
 import sys
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
+from torch.distributed import ProcessGroup
 from torch.overrides import TorchFunctionMode
+from torch.utils.hooks import RemovableHandle
 
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.comm.errors import propagate_errors
 from deepspeed.runtime.zero.editing import sharded_module
 from deepspeed.runtime.zero.loading import deferred
-from deepspeed.runtime.zero.loading.shared_checkpoint import SharedCheckpoint
+from deepspeed.runtime.zero.loading.shared_checkpoint import CheckpointTensor, SharedCheckpoint
 from deepspeed.runtime.zero.loading.stored_tensors import StoredTensor
 from deepspeed.runtime.zero.meta import meta_parameters
 from deepspeed.runtime.zero.offload_config import OffloadDeviceEnum
 from deepspeed.runtime.zero.sharding import shards, working_set
+from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter, zero_parameters
 from deepspeed.runtime.zero.utils import is_zero_param
+from deepspeed.utils.patching import Patch
+
+if TYPE_CHECKING:
+    from deepspeed.runtime.zero import Init
 
 
 @contextmanager
@@ -51,47 +58,54 @@ class PretrainedWeights:
 
     Args:
         find_init: gives the zero.Init. It is called only if something is to be sharded.
-        in_block: the script has called from_pretrained inside a zero.Init of its own.
+        in_user_init: the script has called from_pretrained inside a zero.Init of its own.
         needs_no_engine: 0.20.3 would have left the model whole.
     """
 
-    def __init__(self, find_init: Callable[[], Any], in_block: bool, needs_no_engine: bool = False) -> None:
-        self._find_init, self.in_block, self._needs_no_engine = find_init, in_block, needs_no_engine
+    def __init__(self, find_init: "Callable[[], Init]", in_user_init: bool, needs_no_engine: bool = False) -> None:
+        self._find_init, self.in_user_init, self._needs_no_engine = find_init, in_user_init, needs_no_engine
 
     @functools.cached_property
-    def _init(self) -> Any:
+    def _init(self) -> "Init":
         return self._find_init()
 
     @property
-    def _group(self) -> Any:
+    def _group(self) -> ProcessGroup:
         return self._init.ds_process_group
 
     @property
     def device(self) -> torch.device:
+        """This rank's own."""
         return self._init.local_device
 
     @property
     def is_constructing(self) -> bool:
-        return self._init.patched
+        """Whether a constructor is running under a zero.Init's patches. Asking makes no zero.Init."""
+        init = deepspeed.zero.partition_parameters.top_level_context
+        return init is not None and init.patched
 
     @contextmanager
     def open_checkpoint(self, files: list[str] | None, state_dict: dict | None,
-                        load_file: Callable[[str], dict]) -> Iterator[dict[str, Any]]:
-        """Yields the checkpoint's tensors by key, unread."""
+                        load_file: Callable[[str], dict]) -> Iterator[Mapping[str, CheckpointTensor]]:
+        """A context that gives the checkpoint's tensors by key, unread.
+
+        Its start and end are collectives. The arguments and errors are SharedCheckpoint's.
+        """
         meta_parameters.shard_pending_meta_modules()
         with without_garbage_collection():
             checkpoint = SharedCheckpoint(files, state_dict, load_file, self._group)
             with working_set.activate(self._group), checkpoint as tensors:
                 yield tensors
 
-    def load_param(self, param: Any, tensor: Any) -> None:
+    def load_param(self, param: ZeroParameter, tensor: torch.Tensor | CheckpointTensor) -> None:
+        """Write this rank's part of `tensor`, which has the full shape. A collective if reading it is one."""
         with working_set.paused():
-            shards.overwrite(param, shards.reader_of(tensor) if torch.is_tensor(tensor) else tensor.reader())
+            shards.overwrite(param, shards.reader_of(tensor) if isinstance(tensor, torch.Tensor) else tensor.reader())
         vars(param).pop("ds_was_meta", None)
         if not isinstance(tensor, StoredTensor):
             release_free_memory()
 
-    def shard_and_load(self, param: Any, tensor: Any) -> None:
+    def shard_and_load(self, param: nn.Parameter, tensor: torch.Tensor | CheckpointTensor) -> None:
         """Make a ZeRO-3 parameter of one that no zero.Init built, with this rank's part of `tensor`."""
         # Shards on NVMe cannot be cast later.
         is_final = self._init.remote_device == OffloadDeviceEnum.nvme and param.is_floating_point()
@@ -100,30 +114,32 @@ class PretrainedWeights:
             torch._C._swap_tensor_impl(param, nn.Parameter(one.expand(param.shape), param.requires_grad))
             self._init._convert_to_deepspeed_param(param)
             deepspeed.zero.partition_parameters.free_param(param)
-        param.ds_dtype_is_auto = True
-        self.load_param(param, tensor)
+        vars(param)["ds_dtype_is_auto"] = True
+        self.load_param(cast(ZeroParameter, param), tensor)
 
-    def shard_on_assignment(self) -> Any:
+    def shard_on_assignment(self) -> RemovableHandle:
         """A context in which each rank keeps only its part of a parameter that is given to a module."""
 
-        def take(_module: nn.Module, _name: str, param: Any) -> None:
+        def shard(_module: nn.Module, _name: str, param: nn.Parameter) -> None:
             if not (is_zero_param(param) or param.is_meta):
                 self.shard_and_load(param, param.data)
 
-        return nn.modules.module.register_module_parameter_registration_hook(take)
+        return nn.modules.module.register_module_parameter_registration_hook(shard)
 
-    def propagate_errors(self) -> Any:
+    def propagate_errors(self) -> AbstractContextManager:
+        """A context whose end is a collective, and raises any rank's error on all."""
         return propagate_errors("from_pretrained", self._group)
 
     @contextmanager
     def gathered(self, model: nn.Module) -> Iterator[None]:
+        """A context in which the whole model is gathered, and rank 0's writes are kept. Its ends are collectives."""
         with deepspeed.zero.GatheredParameters(list(model.parameters()), modifier_rank=0):
             with self.propagate_errors(), working_set.paused():
                 yield
 
     def shard_remaining(self, model: nn.Module, dtype: torch.dtype | None = None) -> None:
         """A collective, for what is still whole. Without a `dtype` each parameter keeps its own."""
-        params: list[Any] = [param for param in model.parameters() if not is_zero_param(param)]
+        params = [param for param in model.parameters() if not is_zero_param(param)]
         with working_set.paused():
             if dtype is not None:
                 meta_parameters.init_dtypes.update({param: dtype for param in params if param.is_floating_point()})
@@ -133,50 +149,58 @@ class PretrainedWeights:
                     module._buffers[name] = buffer.to(self.device)
         self._init._convert_to_zero_parameters(params, apply_init_dtype=True)
         for param in params:
-            param.ds_dtype_is_auto = dtype is None
+            vars(param)["ds_dtype_is_auto"] = dtype is None
         sharded_module.install_hooks(model)
         if self._needs_no_engine:
             sharded_module.gather_on_first_forward(model)
 
-    def finalize_in(self, owner: Any, method: str, model: nn.Module, then: Callable[[], None] = lambda: None) -> None:
+    def finalize_on_call(self,
+                         owner: object,
+                         method: str,
+                         model: nn.Module,
+                         then: Callable[[], None] = lambda: None) -> None:
         """The next call of `method` may use the parameters as if they were whole, and make new ones."""
 
-        def call(*args: Any, **kwargs: Any) -> Any:
-            del vars(owner)[method]
+        def call(*args: object, **kwargs: object) -> Any:
+            patch.remove()
             then()
             with self.finalizing(model, ()):
                 result = getattr(owner, method)(*args, **kwargs)
             self.shard_remaining(model)
             return result
 
-        vars(owner)[method] = call
+        patch = Patch(vars(owner), **{method: call}).install()
 
-    def gather_on_access(self) -> Any:
+    def gather_on_access(self) -> AbstractContextManager:
         """A context for code that uses parameters as if they were whole. All ranks leave it together."""
         return working_set.activate(self._group)
 
     @contextmanager
     def finalizing(self, model: nn.Module, missing: Collection[str]) -> Iterator[None]:
-        """Around the model's own initialisation of what the checkpoint lacks, and the tying of its weights."""
+        """A context, with collectives, in which missing weights are initialised and weights are tied.
+
+        Args:
+            missing: the names of the tensors that were not loaded.
+        """
         with self.gather_on_access():
             before = set(model.parameters())
             with _ComparingShards(self._are_equal):
                 yield
-            for param in filter(is_zero_param, model.parameters()):
-                if param.ds_tensor is None:  # type: ignore[attr-defined]
+            for param in zero_parameters(model):
+                if param.ds_tensor is None:
                     with working_set.collective([param]):
                         deferred.allocate(param)
         # Its reference cycles would keep the shard of a head that has been tied until the next garbage collection.
-        for param in before.difference(model.parameters()):
-            if shards.is_placeholder(param):
-                vars(param).update(ds_tensor=None, ds_secondary_tensor=None)
+        for dropped in before.difference(model.parameters()):
+            if shards.is_placeholder(dropped):
+                vars(dropped).update(ds_tensor=None, ds_secondary_tensor=None)
         for name, buffer in model.named_buffers():
             if name in missing:
                 values = buffer.to(self.device).contiguous()
                 working_set.broadcast_from_rank_0(values, self._group)
                 buffer.copy_(values)
 
-    def _are_equal(self, first: Any, second: Any) -> bool:
+    def _are_equal(self, first: ZeroParameter, second: ZeroParameter) -> bool:
         if is_zero_param(second) and second.ds_tensor is None:
             # Its shape in the checkpoint was another.
             return True
@@ -193,11 +217,15 @@ class PretrainedWeights:
 class _ComparingShards(TorchFunctionMode):
     """transformers ties two stored weights only if they are equal, and that can be told without gathering them."""
 
-    def __init__(self, are_equal: Callable[[Any, Any], bool]) -> None:
+    def __init__(self, are_equal: Callable[[ZeroParameter, ZeroParameter], bool]) -> None:
         super().__init__()
         self._are_equal = are_equal
 
-    def __torch_function__(self, function: Callable, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(self,
+                           function: Callable,
+                           types: tuple[type, ...],
+                           args: tuple = (),
+                           kwargs: dict | None = None) -> Any:
         if function is torch.equal and len(args) == 2 and all(map(is_zero_param, args)):
             return self._are_equal(*args)
         return function(*args, **(kwargs or {}))

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Finds the tensors in safetensors and torch.save files, and reads any range of one without mapping the file."""
 
+import io
 import json
 import math
 import os
@@ -10,6 +11,7 @@ import pickle
 import struct
 import sys
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -19,7 +21,7 @@ from torch import _weights_only_unpickler
 from deepspeed.runtime.zero.sharding.shards import RangeReader, reader_of
 
 # The most that is held beside a shard, when it has another dtype or device than the file.
-PIECE_BYTES = 4 << 20
+CHUNK_BYTES = 4 << 20
 
 DTYPE_NAMES = dict(BOOL="bool", U8="uint8", I8="int8", U16="uint16", I16="int16", U32="uint32", I32="int32",
                    U64="uint64", I64="int64", F16="float16", BF16="bfloat16", F32="float32", F64="float64",
@@ -36,20 +38,23 @@ class StoredTensor:
     offset: int
 
     def reader(self) -> RangeReader:
+        """Reads any range of the flattened tensor from the file. It raises OSError or ValueError, naming the key."""
         return self._read_range if self.spec.is_contiguous() else reader_of(self.full_tensor())
 
     def full_tensor(self) -> torch.Tensor:
+        """All of it, on the CPU, with the shape of `spec`."""
         span = torch.empty(self.span(), dtype=self.spec.dtype, device="cpu")
         self._read_range(span, 0)
         return span.as_strided(self.spec.shape, self.spec.stride())
 
     def sample(self) -> bytes:
         """A few bytes from the middle, to tell one checkpoint from another."""
-        piece = torch.empty(min(32, self.span()), dtype=self.spec.dtype, device="cpu")
-        self._read_range(piece, (self.span() - len(piece)) // 2)
-        return piece.view(torch.uint8).numpy().tobytes()
+        chunk = torch.empty(min(32, self.span()), dtype=self.spec.dtype, device="cpu")
+        self._read_range(chunk, (self.span() - len(chunk)) // 2)
+        return chunk.view(torch.uint8).numpy().tobytes()
 
     def span(self) -> int:
+        """How many elements it covers in the file, with the gaps of its strides."""
         steps = zip(self.spec.shape, self.spec.stride(), strict=True)
         return self.spec.numel() and 1 + sum((size - 1) * stride for size, stride in steps)
 
@@ -60,14 +65,14 @@ class StoredTensor:
                 file.seek(self.offset + start * size)
                 if out.dtype == dtype and out.device.type == "cpu":
                     return self._read(file, out)
-                buffer = torch.empty(min(len(out), PIECE_BYTES // size), dtype=dtype, device="cpu")
-                for piece in out.split(PIECE_BYTES // size):
-                    self._read(file, buffer[:len(piece)])
-                    piece.copy_(buffer[:len(piece)])
+                buffer = torch.empty(min(len(out), CHUNK_BYTES // size), dtype=dtype, device="cpu")
+                for chunk in out.split(CHUNK_BYTES // size):
+                    self._read(file, buffer[:len(chunk)])
+                    chunk.copy_(buffer[:len(chunk)])
         except OSError as error:
             raise OSError(f"{self.key} cannot be read from {self.path}: {error}") from error
 
-    def _read(self, file: Any, out: torch.Tensor) -> None:
+    def _read(self, file: io.RawIOBase, out: torch.Tensor) -> None:
         rest = out.view(torch.uint8).numpy().data
         while len(rest):
             if not (count := file.readinto(rest)):
@@ -76,7 +81,11 @@ class StoredTensor:
 
 
 def index(path: str) -> dict[str, StoredTensor] | None:
-    """The tensors in a file. None for an unusual torch.save file, which only torch.load can read."""
+    """The tensors in a file, by key. None for an unusual torch.save file, which only torch.load can read.
+
+    Raises:
+        ValueError: the file is truncated, or is no checkpoint.
+    """
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         try:
@@ -113,14 +122,14 @@ def _index_safetensors(file: IO[bytes], size: int) -> dict[str, StoredTensor]:
 
 def _index_torch_file(file: IO[bytes]) -> dict[str, StoredTensor] | None:
     """torch.load either reads or maps the whole file, and what it has mapped stays resident."""
-    storages: dict[str, Any] = {}
+    storages: dict[str, torch.UntypedStorage] = {}
 
     def unpickle(stream: IO[bytes]) -> Any:
         unpickler: Any = _weights_only_unpickler.Unpickler(stream, encoding="utf-8")
         unpickler.persistent_load = meta_storage
         return unpickler.load()
 
-    def meta_storage(saved: tuple) -> Any:
+    def meta_storage(saved: tuple) -> torch.storage.TypedStorage:
         _, kind, name, _, count, *view = saved
         if any(view):
             raise pickle.UnpicklingError("a view of a storage")
@@ -143,7 +152,7 @@ def _index_torch_file(file: IO[bytes]) -> dict[str, StoredTensor] | None:
     }
 
 
-def _zip_layout(file: IO[bytes], unpickle: Any) -> tuple[dict, dict[str, int]]:
+def _zip_layout(file: IO[bytes], unpickle: Callable) -> tuple[dict, dict[str, int]]:
     archive = zipfile.ZipFile(file)
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     order = archive.read(entries["byteorder"]).decode() if "byteorder" in entries else "little"
@@ -159,7 +168,8 @@ def _zip_layout(file: IO[bytes], unpickle: Any) -> tuple[dict, dict[str, int]]:
         return unpickle(stream), starts
 
 
-def _legacy_layout(file: IO[bytes], unpickle: Any, storages: dict[str, Any]) -> tuple[dict, dict[str, int]]:
+def _legacy_layout(file: IO[bytes], unpickle: Callable,
+                   storages: dict[str, torch.UntypedStorage]) -> tuple[dict, dict[str, int]]:
     """Before torch 1.6: five pickles, then each storage after its 8-byte length."""
     _magic, _protocol, _system, weights, names = (unpickle(file) for _ in range(5))
     starts, position = {}, file.tell()

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 
 class Access(enum.Enum):
+    """What a call reads of its tensors."""
     NOTHING = enum.auto()
     SHAPE = enum.auto()
     # The memory of gathered parameters is reused, so their addresses would not tell them apart.
@@ -43,18 +44,20 @@ _ACCESSORS = ("__get__", "__set__", "__delete__")
 
 
 def name_of(function: Callable) -> str:
+    """The name of a torch function. A property's is such as "shape.__get__"."""
     name = getattr(function, "__name__", "")
     return f"{getattr(getattr(function, '__self__', None), '__name__', '')}.{name}" if name in _ACCESSORS else name
 
 
 @functools.lru_cache(maxsize=1024)
 def access_of(function: Callable) -> Access:
+    """What `function` reads. One that is not known is taken to read values."""
     name = name_of(function)
     return _ACCESSES.get(name, Access.NOTHING if name.endswith(_ACCESSORS) else Access.VALUES)
 
 
-def tensors_in(values: Iterable) -> list[Any]:
-    """Several times faster than pytree, which matters when every call is seen."""
+def tensors_in(values: Iterable) -> list[torch.Tensor]:
+    """The tensors in nested lists and tuples. Every call comes here, and it is several times faster than pytree."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):
@@ -65,7 +68,10 @@ def tensors_in(values: Iterable) -> list[Any]:
 
 
 def call_across_dtypes(function: Callable, args: tuple, kwargs: dict) -> Any:
-    """zero.Init makes some tensors 16-bit that would all be fp32 without it, and not every operation mixes the two."""
+    """Call `function`, and again in one dtype if it refuses a mix of fp32 and 16 bits.
+
+    zero.Init makes some tensors 16-bit that would all be fp32 without it.
+    """
     try:
         return function(*args, **kwargs)
     except RuntimeError:
@@ -81,14 +87,14 @@ def call_across_dtypes(function: Callable, args: tuple, kwargs: dict) -> Any:
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:
-    """Unlike its __exit__, this allows for modes that were entered later and are still on."""
+    """Take `mode` off torch's stack. Unlike its __exit__, this allows for later modes that are still on."""
     with modes_off() as stack:
         stack[:] = [other for other in stack if other is not mode]
 
 
 @contextmanager
 def modes_off() -> Iterator[list]:
-    """Unlike DisableTorchFunction, this leaves tensor subclasses as they are."""
+    """A context with no torch function modes. Unlike DisableTorchFunction, it leaves tensor subclasses as they are."""
     stack = [torch.overrides._pop_mode() for _ in range(torch._C._len_torch_function_stack())]
     try:
         yield stack

@@ -4,17 +4,18 @@
 """The sanity check for writes inside a GatheredParameters that has no modifier_rank."""
 
 import zlib
-from typing import Any
 
 import torch
 
 from deepspeed.comm.flags import all_reduce_any
+from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 from deepspeed.utils.debug import param_names
 
 
 class WriteCheck:
+    """Remembers the content of gathered `params`, to tell later whether any rank has written to them."""
 
-    def __init__(self, params: list[Any]) -> None:
+    def __init__(self, params: list[ZeroParameter]) -> None:
         self._params = params
         self._before = list(map(_state, params))
 
@@ -29,11 +30,11 @@ class WriteCheck:
                 "modifier_rank=None, which discards it. Pass modifier_rank=0 to keep the values of rank 0.")
 
 
-def _state(param: Any) -> tuple:
+def _state(param: ZeroParameter) -> tuple:
     # A write through .data or numpy leaves the version as it is.
     content = param.data.reshape(-1).view(torch.uint8).cpu().numpy()
-    return param._version, param.data_ptr(), zlib.crc32(content)
+    return param._version, param.data_ptr(), zlib.crc32(content.data)
 
 
-def _name(param: Any) -> str:
+def _name(param: ZeroParameter) -> str:
     return param_names[param] if param in param_names else f"a parameter of shape {tuple(param.ds_shape)}"

@@ -87,7 +87,7 @@ class TestSavePretrained(DistributedTest):
         else:
             model = transformers.ResNetModel(transformers.ResNetConfig(embedding_size=3, hidden_sizes=[5], depths=[1]))
         reference = saved(model, tmp_path / "plain")
-        with mock.patch.object(safetensors_file, "PIECE_BYTES", 100):
+        with mock.patch.object(safetensors_file, "CHUNK_BYTES", 100):
             deepspeed.initialize(model=model, config=engine_config())[0].save_pretrained(tmp_path / "ours")
         assert_same_files(tmp_path / "ours", reference)
 

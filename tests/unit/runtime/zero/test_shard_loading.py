@@ -176,7 +176,7 @@ class TestLoad(DistributedTest):
     def test_fused_experts_in_another_dtype_with_offload(self, tmp_path, route):
         folder = saved(tiny_model("mixtral", num_local_experts=3), tmp_path)
         config = engine_config(zero=dict(offload_param=dict(device="cpu", pin_memory=True)), bf16=dict(enabled=True))
-        with mock.patch.object(stored_tensors, "PIECE_BYTES", 52):
+        with mock.patch.object(stored_tensors, "CHUNK_BYTES", 52):
             model = load(route, folder, config=config, **in_dtype(torch.bfloat16))
         assert_loaded(model, AutoModelForCausalLM.from_pretrained(folder, **in_dtype(torch.bfloat16)))
         assert {param.ds_tensor.device.type for param in model.parameters()} == {"cpu"}
@@ -479,9 +479,9 @@ def test_any_range_of_any_tensor(tmp_path_factory, shape, stored_dtype, dtype, s
     path = str(tmp_path_factory.mktemp("range") / f"weights{suffix}")
     (torch.save if suffix == ".bin" else safetensors.torch.save_file)(dict(a=torch.ones(3), b=tensor), path)
     stored = stored_tensors.index(path)["b"]
-    assert torch.equal(stored.whole(), tensor)
+    assert torch.equal(stored.full_tensor(), tensor)
     start = data.draw(st.integers(0, tensor.numel()))
     out = torch.empty(data.draw(st.integers(0, tensor.numel() - start)), dtype=dtype)
-    with mock.patch.object(stored_tensors, "PIECE_BYTES", 16):
-        stored.source()(out, start)
+    with mock.patch.object(stored_tensors, "CHUNK_BYTES", 16):
+        stored.reader()(out, start)
     assert torch.equal(out, tensor.flatten()[start:start + len(out)].to(dtype))

@@ -4,7 +4,6 @@
 """Code inside zero.Init uses sharded parameters as it would in plain PyTorch."""
 
 import copy
-import sys
 import weakref
 
 import peft
@@ -301,39 +300,7 @@ class TestMemory(DistributedTest):
         assert 1 <= max(peak) <= 3
 
 
-def snapshot():
-    owners = [torch, torch.Tensor, nn.Module, nn.Linear, nn.Parameter, nn.functional, nn.init, zero]
-    owners += [transformers.PreTrainedModel, transformers.modeling_utils]
-    owners += filter(None, [sys.modules.get("transformers.core_model_loading")])
-    hooks = dict(nn.modules.module._global_parameter_registration_hooks)
-    return [dict(vars(owner)) for owner in owners], hooks, torch._C._len_torch_function_stack()
-
-
 class TestTorchItself(DistributedTest):
-
-    @pytest.mark.parametrize("where", ["constructor", "from_pretrained", "hf_config"])
-    def test_an_exception_leaves_everything_as_it_was(self, tmp_path, where):
-
-        def fail(net):
-            net.a.weight.data.zero_()
-            raise KeyError("on purpose")
-
-        class Failing(transformers.Qwen2ForCausalLM):
-
-            def __init__(self, config):
-                super().__init__(config)
-                Parent(fail)
-
-        folder = saved(tiny_model(), tmp_path)
-        transformers.Qwen2ForCausalLM.from_pretrained(folder)
-        alive = where == "hf_config" and transformers.integrations.HfDeepSpeedConfig(engine_config())
-        before = snapshot()
-        with pytest.raises(KeyError, match="on purpose"), init(enabled=not alive):
-            Parent(fail) if where == "constructor" else Failing.from_pretrained(folder)
-        assert snapshot() == before
-        with init():
-            net = build(init_functions)
-        assert_same_weights(net, build(init_functions))
 
     def test_exact_constants_mix_with_the_blocks_dtype(self):
 

@@ -3,19 +3,26 @@
 # DeepSpeed Team
 """Entries that a module puts in its state dict and does not read back, such as the scales of a 4-bit weight."""
 
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
+from torch.nn.modules.module import _IncompatibleKeys
 
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
 
-def restored(module: nn.Module, saved: dict[str, Any], strict: bool) -> Any:
-    """A context for a load of `saved`. Without `strict` the weights that the entries belong to may be absent."""
+def restore_unexpected_keys(module: nn.Module, saved: dict, strict: bool) -> AbstractContextManager:
+    """A context for module.load_state_dict(saved), in which such entries are loaded too. No collective.
 
-    def restore(_module: nn.Module, keys: Any) -> None:
+    Args:
+        strict: without it nothing is done, since the weights that the entries belong to may be absent.
+
+    Raises:
+        ZeRORuntimeException: an entry differs from the module's own, which cannot be written.
+    """
+
+    def restore(_module: nn.Module, keys: _IncompatibleKeys) -> None:
         if not keys.unexpected_keys or keys.missing_keys:
             return
         state = module.state_dict()
@@ -38,5 +45,5 @@ def restored(module: nn.Module, saved: dict[str, Any], strict: bool) -> Any:
     return module.register_load_state_dict_post_hook(restore) if strict else nullcontext()
 
 
-def _is_alike(own: torch.Tensor, saved: Any) -> bool:
+def _is_alike(own: torch.Tensor, saved: object) -> bool:
     return torch.is_tensor(saved) and (own.shape, own.dtype) == (saved.shape, saved.dtype)
