@@ -141,6 +141,27 @@ class TestFromPretrained(DistributedTest):
         assert_loaded(load(route, folder, **dequantizing("mxfp4")), reference)
 
 
+class TestBetweenConstructorAndWeights(DistributedTest):
+
+    def test_the_next_load_is_ordinary_and_removes_the_loader(self, tmp_path):
+        """With an HfDeepSpeedConfig no code of DeepSpeed's runs there, so nothing sees the error."""
+        folder, leave = saved(tiny_model(), tmp_path), zero.Init.__exit__
+
+        def leave_and_fail(*args):
+            leave(*args)
+            raise KeyError("on purpose")
+
+        load("hf_config", folder)
+        before = snapshot()
+        with fails(), mock.patch.object(zero.Init, "__exit__", leave_and_fail):
+            load("hf_config", folder)
+        assert "PreTrainedModel._load_pretrained_model" in changed_since(before)
+        model = AutoModelForCausalLM.from_pretrained(folder)
+        assert_unchanged(before)
+        assert not any(hasattr(param, "ds_id") for param in model.parameters())
+        assert_same_weights(model, tiny_model())
+
+
 class TestQuantizedAndLeftWhole(DistributedTest):
 
     @since("4.57", "bitsandbytes that is known to run on any CPU")
