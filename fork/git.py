@@ -46,6 +46,7 @@ def start(folder: Path, author: tuple[str, str] = ("python -m fork", "")) -> Non
 
 
 def commit(folder: Path, message: str) -> None:
+    """Commit everything in the scratch repository `folder`."""
     git("add", "--all", "--force", cwd=folder)
     git("commit", "--quiet", "--allow-empty", f"--message={message}", cwd=folder)
 

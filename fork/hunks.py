@@ -57,6 +57,7 @@ def apply(original: bytes, hunks: bytes, name: str) -> bytes:
 
 
 def replace(original: bytes, hunks: list[Hunk]) -> bytes:
+    """`original` with parsed `hunks`, which are in the order of their lines, applied."""
     lines = io.BytesIO(original).readlines()
     for hunk in reversed(hunks):
         lines[hunk.start:hunk.end] = hunk.lines
@@ -99,4 +100,5 @@ def scopes(source: bytes) -> list[tuple[int, int, str]]:
 
 
 def scope_at(found: list[tuple[int, int, str]], line: int) -> str:
+    """The dotted name of the classes and functions, out of `scopes`, that enclose `line`."""
     return ".".join(name for first, last, name in found if first <= line <= last)

@@ -20,6 +20,7 @@ UPSTREAM_HARNESS: Files = {"tests/unit/common.py": b"class DistributedTest: ...\
 
 
 def place_of(path: str) -> str:
+    """The path in upstream's repository for a path in ours."""
     if path.startswith("docs/"):
         folder = "_tutorials" if path.endswith(".md") else "assets/images"
         return f"docs/{folder}/{NAME}-{path.removeprefix('docs/').replace('/', '-')}"

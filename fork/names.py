@@ -17,6 +17,7 @@ _PACKAGES = ("deepspeed", "op_builder", "accelerator", "unit")
 
 
 def parse(path: str, source: bytes) -> ast.Module:
+    """The syntax tree. Raises ForkError, with the line, if there is none."""
     try:
         return ast.parse(source, path)
     except SyntaxError as error:

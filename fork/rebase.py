@@ -21,6 +21,7 @@ _MARKER = re.compile(rb"(?m)^(<{7}|>{7}) ")
 
 
 class Rebase:
+    """A move to another release. Its state is in build/rebase, so it lasts from one command to the next."""
 
     def __init__(self, fork: Fork) -> None:
         self._fork = fork
@@ -30,6 +31,7 @@ class Rebase:
         self.merge = self._folder / "merge"
 
     def start(self, version: str, sha256: str | None = None, archive: Path | None = None) -> None:
+        """Fetch the release, or take `archive`, and merge it with the fork in the scratch repository."""
         fork = self._fork
         if self._state.is_file():
             raise ForkError(f"A rebase is under way in {self.merge}. End it with `python -m fork rebase --continue` "
@@ -102,6 +104,7 @@ class Rebase:
         return release, lost
 
     def abort(self) -> None:
+        """Discard the merge. Raises ForkError if `finish` has begun to write the repository."""
         if self._read_state()["release"]["sha256"] in (self._fork.root / _PIN).read_text():
             raise ForkError("The repository has been written already. Finish with `python -m fork rebase --continue`, "
                             "and undo it with `git stash --include-untracked`.")

@@ -23,6 +23,7 @@ STAMP = ".sha256"
 
 @dataclass(frozen=True)
 class Release:
+    """A version of DeepSpeed, and the hash of its source archive."""
     version: str
     sha256: str
 

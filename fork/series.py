@@ -22,6 +22,7 @@ _TABLE = "fork/topics.py"
 
 
 class Commit(NamedTuple):
+    """`changed` has the whole content of each file that the topic adds or edits."""
     topic: Topic
     changed: Files
 
@@ -106,6 +107,7 @@ class Change:
 
 
 def is_test(path: str) -> bool:
+    """Whether the file holds tests, as opposed to their helpers."""
     return path.startswith("tests/") and "/test_" in path
 
 

@@ -159,12 +159,14 @@ class Fork:
 
 
 def read(folder: Path, setup: str = SETUP, roots: tuple[str, ...] = ROOTS) -> Files:
+    """The files under `roots` and the file `setup`, by relative path, without generated ones."""
     paths = {path.relative_to(folder).as_posix(): path for root in roots for path in (folder / root).rglob("*")}
     paths[setup] = folder / setup
     return {name: path.read_bytes() for name, path in paths.items() if not _SKIPPED.match(name) and path.is_file()}
 
 
 def differing(one: Mapping[str, object], other: Mapping[str, object]) -> list[str]:
+    """The sorted keys that one side lacks, or whose values differ."""
     return sorted(name for name in one.keys() | other.keys() if one.get(name) != other.get(name))
 
 

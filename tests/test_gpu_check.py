@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gpu_check import ROOT, CheckError, bundle, jobs
+from gpu_check import ROOT, CheckError, bundle, jobs, plugin
 from gpu_check.check import choose_backends
 from gpu_check.jobs import CUT_OFF, FAILED, NOT_RUN, PASSED, SKIPPED, Outcome
 from gpu_check.ledger import Entry, Ledger
@@ -138,3 +138,10 @@ def test_a_bundle_of_other_source_is_refused(tmp_path):
     source.write_text("new = 1")
     with pytest.raises(CheckError, match="make gpu-bundle"):
         bundle.install_command(tmp_path, Path("site"), tmp_path)
+
+
+@pytest.mark.parametrize("part", [*plugin.FIRST, *plugin._OWN_RANKS])
+def test_the_tests_that_it_picks_by_name_exist(part):
+    path, _, name = part.strip("/").partition("::")
+    (found, ) = (ROOT / "tests").rglob(path)
+    assert not name or f"class {name}(" in found.read_text()

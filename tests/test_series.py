@@ -68,6 +68,24 @@ def test_the_series_turns_the_release_into_the_assembled_fork(tmp_path):
                               cwd=clone).returncode
 
 
+def test_each_core_fix_stands_alone_with_its_tests_and_is_small(tmp_path):
+    fork = Fork(ROOT, tree=tmp_path / "tree")
+    change, new_modules = series.Change(fork), []
+    for name in ("meta", "batch-sizes", "loss"):
+        # This raises if the fix uses a module or a name of another topic.
+        commits = change.commits([name])
+        assert [commit.topic.name for commit in commits] == [name]
+        row = series.write_series(fork, commits, tmp_path / name).splitlines()[-1]
+        source, tests = (int(cell.split()[0]) for cell in row.split("|")[4:6])
+        assert source <= 330 and tests > 0, f"{name} should stay at about 300 lines of source, and have tests: {row}"
+        new_modules += [
+            path for path in commits[0].changed
+            if not (fork.upstream /
+                    path).exists() and not path.startswith(topics.TEST_HELPERS) and not path.endswith("/__init__.py")
+        ]
+    assert len(new_modules) == len(set(new_modules))
+
+
 ENGINE = """import os
 
 
