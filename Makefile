@@ -11,7 +11,7 @@ WORKERS ?= 2
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadscope
 SOURCES = $(shell find setup.py fork gpu_check deepspeed examples benchmarks tests -name '*.py')
 
-.PHONY: setup demo ops test test-install test-short-set test-releases test-oldest test-versions
+.PHONY: setup demo ops test test-fast test-install test-short-set test-releases test-oldest test-versions
 .PHONY: gpu-bundle gpu-check lint format
 
 # Inside the tree, so that deleting build/ leads to a new install.
@@ -45,6 +45,10 @@ ops: setup
 
 test: setup
 	$(PYTEST) $(ARGS)
+
+# The first case of each test of loading, batch sizes, sequence parallelism, the loss and saving, but those marked slow.
+test-fast: setup
+	$(PYTEST) --fast tests/unit/runtime $(ARGS)
 
 test-install: setup
 	bash tests/check_install.sh

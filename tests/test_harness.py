@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from deepspeed import comm as dist
-from unit.common import DistributedTest, choose_backend
+from unit.common import SHARE_GPU_VARIABLE, DistributedTest, choose_backend
 from unit.oracle import device
 from unit.ranks import Ranks
 
@@ -154,3 +154,25 @@ def test_the_command_line(pytester, monkeypatch):
     result = pytester.runpytest_subprocess("-p", "unit.plugin", "-m", "multigpu", "--require-nccl")
     result.assert_outcomes(passed=3, skipped=1, failed=1, deselected=1)
     result.stdout.fnmatch_lines(["NCCL is required, but 999 ranks need 999 GPUs*", "Distributed runs: 4 on gloo"])
+
+
+CASES = """
+import pytest
+
+@pytest.mark.parametrize("case", [pytest.param(0, marks=pytest.mark.slow), 1, 2])
+def test_it(case): pass
+
+@pytest.mark.slow
+def test_slow(): pass
+
+class TestOther:
+    def test_it(self): pass
+"""
+
+
+def test_fast_runs_the_first_case_of_each_test_that_is_not_slow(pytester, monkeypatch):
+    # The inner run sets it too.
+    monkeypatch.setenv(SHARE_GPU_VARIABLE, "")
+    pytester.makepyfile(CASES)
+    passed, _, failed = pytester.inline_run("-p", "unit.plugin", "--fast").listoutcomes()
+    assert [report.head_line for report in passed] == ["test_it[1]", "TestOther.test_it"] and not failed

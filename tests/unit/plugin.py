@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     parser.addoption("--require-nccl", action="store_true", help="fail multi-rank tests that would fall back to gloo")
     parser.addoption("--simulated", action="store_true", help="run each DistributedTest on the simulated device")
     parser.addoption("--share-gpu", choices=SHARING, help="with too few GPUs, ranks share them over this back end")
+    parser.addoption("--fast", action="store_true", help="only the first case of each test, and none marked slow")
 
 
 def pytest_configure(config):
@@ -29,6 +30,19 @@ def pytest_configure(config):
     os.environ[SHARE_GPU_VARIABLE] = sharing or ""
     config.addinivalue_line("markers", "multigpu: runs on several ranks, with NCCL if there are enough GPUs")
     config.addinivalue_line("markers", "world_size(n): the number of ranks, or a list, for one DistributedTest method")
+    config.addinivalue_line("markers", "slow: takes several seconds for one case, so --fast leaves it out")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("fast"):
+        first_cases = {}
+        for item in items:
+            if not item.get_closest_marker("slow"):
+                first_cases.setdefault((item.parent, item.originalname), item)
+        kept = set(first_cases.values())
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = first_cases.values()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -67,6 +67,7 @@ class TestFaults(DistributedTest):
         train(engine).load_checkpoint(tmp_path)
         assert_state(engine, plain(2))
 
+    @pytest.mark.slow
     def test_every_moment_of_a_save_on_two_nodes(self, tmp_path):
         """Each rank is a node with its own disk. Between two collectives, any pair of their moments can occur."""
         mine, moments = tmp_path / f"node{dist.get_rank()}", tmp_path / f"moments{dist.get_rank()}"
@@ -161,6 +162,7 @@ class TestFaults(DistributedTest):
             engine.load_checkpoint(tmp_path)
 
 
+@pytest.mark.slow
 class TestOtherWriters(DistributedTest):
 
     @pytest.mark.parametrize("decoupled", [False, True])

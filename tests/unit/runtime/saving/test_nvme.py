@@ -21,6 +21,7 @@ def wide_model(**options):
     return tiny_model(hidden_size=512, intermediate_size=1100, num_hidden_layers=1, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not AsyncIOBuilder().is_compatible(), reason="needs libaio")
 class TestNvme(DistributedTest):
     exec_timeout = BUILD_TIMEOUT

@@ -244,7 +244,7 @@ class TestOtherRanks(DistributedTest):
     reuse_dist_env = True
     world_size = 3
 
-    @pytest.mark.parametrize("stage, optimizer", CASES)
+    @pytest.mark.parametrize("stage, optimizer", [pytest.param(*CASES[0], marks=pytest.mark.slow), *CASES[1:]])
     def test_through_the_universal_format(self, saved_on_2_ranks, stage, optimizer):
         folder = saved_on_2_ranks / f"{stage}{optimizer}"
         with pytest.raises(Exception, match="world size of 2, and this job's is 3") as refusal:
@@ -301,6 +301,7 @@ on_rank_0(convert, str(folder / "theirs3" / "last"), str(folder / "theirs3" / "u
 """
 
 
+@pytest.mark.slow
 class TestWithTheRelease(DistributedTest):
     exec_timeout = 400
 

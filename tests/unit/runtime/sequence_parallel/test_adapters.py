@@ -271,6 +271,7 @@ class TestOwnAdapter(DistributedTest):
             block_engine(model)
         assert "forward" not in vars(model)
 
+    @pytest.mark.slow
     def test_one_graph_is_refused_by_the_name_of_the_adapter(self):
         with registered(Adapter()):
             engine = ulysses_engine(build(), engine_config(0))

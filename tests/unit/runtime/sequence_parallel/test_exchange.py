@@ -78,6 +78,7 @@ class TestCommunication(DistributedTest):
 
         assert waits(1) == waits(3)
 
+    @pytest.mark.slow
     def test_more_layers_make_no_more_graphs(self):
 
         def graphs(layers):

@@ -38,6 +38,7 @@ def compiled(how="engine", backend="eager", kind="qwen2", checkpointing=False, *
     return engine, script, counter
 
 
+@pytest.mark.slow
 class TestOneGraph(DistributedTest):
     reuse_dist_env = True
 

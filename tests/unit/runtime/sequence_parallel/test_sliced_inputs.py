@@ -210,6 +210,7 @@ class TestExact(DistributedTest):
         script = functools.partial(scripts.all_hand_sliced, functools.partial(engine, attention_mask=mask(12)))
         assert_same_step(engine_step(engine, batches, lambda _, batch: script(batch)), want)
 
+    @pytest.mark.slow
     def test_compiled(self):
         batches = [packed_batch(0, [5, 12, 7])]
         want = plain_step(keeping_documents_apart(tiny_model()), batches)

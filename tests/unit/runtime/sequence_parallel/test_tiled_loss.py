@@ -97,6 +97,7 @@ class TestExact(DistributedTest):
         torch.testing.assert_close(got.loss, want.loss)
         torch.testing.assert_close(got.logits, scripts.my_slice(want.logits))
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("stage", [0, 3])
     def test_compiled(self, stage):
         plain, engine = MODELS["soft cap"](), scripts.block_engine(MODELS["soft cap"](), stage, keys=TILES, lr=0.1)

@@ -166,6 +166,7 @@ class TestTrainer(DistributedTest):
         trainer.train()
         assert_same_update(moved(before, trainer.model), want)
 
+    @pytest.mark.slow
     @pytest.mark.parametrize("step", [3, 7])
     def test_a_resume_in_the_middle_of_a_shuffled_epoch(self, tmp_path, step):
         options = dict(num_train_epochs=2, train_sampling_strategy="random")

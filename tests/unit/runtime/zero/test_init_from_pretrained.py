@@ -194,6 +194,7 @@ with torch.device("meta"):
 """
 
 
+@pytest.mark.slow
 class TestFreshProcess(DistributedTest):
     init_distributed = False
 
