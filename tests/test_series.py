@@ -76,7 +76,7 @@ def test_each_core_fix_stands_alone_with_its_tests_and_is_small(tmp_path):
         commits = change.commits([name])
         assert [commit.topic.name for commit in commits] == [name]
         row = series.write_series(fork, commits, tmp_path / name).splitlines()[-1]
-        source, tests = (int(cell.split()[0]) for cell in row.split("|")[4:6])
+        source, tests = (int(cell.strip().partition(" ")[0] or 0) for cell in row.split("|")[4:6])
         assert source <= 330 and tests > 0, f"{name} should stay at about 300 lines of source, and have tests: {row}"
         new_modules += [
             path for path in commits[0].changed
