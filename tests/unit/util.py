@@ -4,6 +4,7 @@
 
 import logging
 from contextlib import contextmanager
+from unittest import mock
 
 import accelerate
 import torch
@@ -26,6 +27,13 @@ def logged_warnings():
         yield messages
     finally:
         logger.removeHandler(handler)
+
+
+@contextmanager
+def fp16_on_any_cpu():
+    """DeepSpeed refuses fp16 on CPUs without fast kernels for it. Slow ones will do for a test."""
+    with mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True):
+        yield
 
 
 def let_accelerate_see_the_ranks():

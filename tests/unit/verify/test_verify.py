@@ -24,6 +24,7 @@ from deepspeed.verify.checks import verify
 from deepspeed.verify.ranks import RankPool
 from deepspeed.verify.settings import make_settings
 from deepspeed.verify.small_model import ModelLoader
+from unit.util import fp16_on_any_cpu
 
 pytestmark = pytest.mark.multigpu
 
@@ -165,7 +166,7 @@ def in_both(dtype, wrong=()):
 ],
                          ids=["bf16 with a router", "fp16", "autocast"])
 def test_16_bits_err_as_an_unsharded_run_does(ranks, kind, config, dtype, widest):
-    report, results = run(ranks, kind, config)
+    report, results = run(ranks, kind, config, around=fp16_on_any_cpu)
     assert results == in_both(dtype), report.as_text()
     for check in report.checks[7:-1]:
         assert widest / 20 < check.error < widest and widest / 20 < check.unsharded_error < widest, report.as_text()

@@ -15,12 +15,11 @@ from torch.nn.utils import prune
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.config import DeepSpeedConfigError
 from unit.common import DistributedTest
 from unit.oracle import (VOCABULARY, assert_same_step, assert_same_update, device, engine_step, model_loss,
                          packed_batch, plain_step, random_batch, tiny_model, token_mean)
-from unit.util import TensorsMade, logged_warnings
+from unit.util import TensorsMade, fp16_on_any_cpu, logged_warnings
 from unit.versions import keeping_documents_apart
 
 from . import scripts
@@ -113,8 +112,8 @@ class TestExact(DistributedTest):
 class TestPrecision(DistributedTest):
 
     @pytest.mark.parametrize("stage", [2, 3])
+    @fp16_on_any_cpu()
     def test_fp16_with_a_loss_scale_keeps_small_probabilities(self, stage):
-        get_accelerator().is_fp16_supported = lambda: True
 
         def head_gradient(tiled):
             model = MODELS["bias"]()

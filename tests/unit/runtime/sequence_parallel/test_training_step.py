@@ -9,11 +9,11 @@ import transformers
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPDataLoaderAdapter
 from unit.common import DistributedTest
 from unit.oracle import (TOLERANCE, assert_same_step, assert_same_update, device, engine_config, engine_step,
                          plain_step, random_batch, saved, tiny_model)
+from unit.util import fp16_on_any_cpu
 
 from . import scripts
 
@@ -83,9 +83,8 @@ class TestSettings(DistributedTest):
         check_step(engine_config(stage, zero), scripts.public_function, sp_size=2)
 
     @pytest.mark.parametrize("stage", [2, 3])
+    @fp16_on_any_cpu()
     def test_fp16_loss_scaling(self, stage):
-        # DeepSpeed refuses fp16 on CPUs without fast kernels for it. Slow ones will do here.
-        get_accelerator().is_fp16_supported = lambda: True
         config = engine_config(stage, fp16={"enabled": True, "loss_scale": 64})
         check_step(config, scripts.all_gather, dtype=torch.float16, lr=100.0, tolerance=BF16_TOLERANCE / 8)
 
