@@ -208,6 +208,8 @@ def _serve(pipe, rank, backend, environment, log, group):
     faulthandler.register(signal.SIGUSR1)
     os.environ.clear()
     os.environ.update(environment)
+    # As under a launcher. A DataLoader's workers would otherwise start a server of their own and import torch anew.
+    multiprocessing.set_start_method(None, force=True)
     pristine.install()
     torch.set_num_threads(1)
     # ZeRO-3 formats every parameter for a line that it does not print, and tiny ones in full.
