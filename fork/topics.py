@@ -126,7 +126,7 @@ TOPICS = [
 # Those that are no test_*.py need no topic: each comes with the first commit that imports it.
 TEST_HELPERS = ("tests/", "deepspeed/verify/oracle.py")
 # What belongs to the fork alone. Nothing outside the package, tests/unit/ and docs/ is ever sent.
-LEFT_OUT = (*(f"tests/unit/{name}.py" for name in ("common", "plugin", "preload", "pristine", "ranks")),
+LEFT_OUT = (*(f"tests/unit/{name}.py" for name in ("common", "leftovers", "plugin", "preload", "pristine", "ranks")),
             "docs/quickstart.md", "docs/upstream.md")
 
 # For the text of the pull request.

@@ -165,6 +165,8 @@ class TrainerPaths(DistributedTest):
 
 class PathsWithoutSetDevice(DistributedTest):
     """Scripts that leave it to DeepSpeed to choose the rank's device."""
+    # The first test would choose it for the second.
+    reuse_dist_env = False
     set_device = False
 
     @pytest.fixture

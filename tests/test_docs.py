@@ -180,6 +180,8 @@ CHECKS = {
 
 
 class TestCode(DistributedTest):
+    # Each section is a program of its own.
+    reuse_dist_env = False
 
     @pytest.mark.parametrize("section", CHECKS)
     def test_python(self, section, tmp_path):

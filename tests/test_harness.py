@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """DistributedTest itself."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -13,13 +14,19 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from transformers.integrations import HfDeepSpeedConfig, is_deepspeed_zero3_enabled
 
 from deepspeed import comm as dist
+from deepspeed.runtime.sequence_parallel.engine import SequenceParallelSupport
+from deepspeed.utils import groups, log_dist_once, logger
 from unit.common import SHARE_GPU_VARIABLE, DistributedTest, choose_backend
-from unit.oracle import device
+from unit.oracle import device, engine_config, tiny_model
 from unit.ranks import Ranks
+from unit.runtime.sequence_parallel import scripts
+from unit.util import logged_warnings
 
 REAL_HOME = str(Path.home())
+KEPT = {}
 
 
 class TestInterface(DistributedTest):
@@ -60,6 +67,22 @@ class TestGroupWithoutVariables(DistributedTest):
 
     def test_group(self):
         assert (torch.distributed.get_backend(), dist.get_world_size()) == ("gloo", 2) and "RANK" not in os.environ
+
+
+class TestLeftovers(DistributedTest):
+
+    @pytest.mark.parametrize("turn", [0, 1])
+    def test_the_next_test_finds_none(self, turn):
+        assert "LEFT_OVER" not in os.environ and groups.mpu is None and not is_deepspeed_zero3_enabled()
+        assert SequenceParallelSupport.find_registered is None
+        assert torch.equal(torch.get_rng_state(), KEPT.setdefault("random state", torch.get_rng_state()))
+        with logged_warnings() as warnings:
+            logger.warning_once("once")
+            log_dist_once("once", ranks=[-1], level=logging.WARNING)
+        assert len(warnings) == 2
+        os.environ["LEFT_OVER"] = "1"
+        scripts.ulysses_engine(tiny_model(), engine_config(0))
+        KEPT["config"] = HfDeepSpeedConfig(engine_config())
 
 
 @pytest.mark.parametrize("wanted, gpus, backend", [(None, 2, "nccl"), (None, 1, "gloo"), ("gloo", 8, "gloo")])
@@ -121,7 +144,6 @@ def test_one_process():
 
 class TestReused(DistributedTest):
     backend = "gloo"
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("earlier", [0, 1])
     def test_state_is_kept(self, earlier):
@@ -130,9 +152,12 @@ class TestReused(DistributedTest):
 
 class TestFresh(DistributedTest):
     backend = "gloo"
+    reuse_dist_env = False
 
-    def test_state_is_gone(self):
+    @pytest.mark.parametrize("turn", [0, 1])
+    def test_state_is_gone(self, turn):
         assert not calls
+        calls.append(1)
 
     def test_skip(self):
         pytest.skip("in a rank")
@@ -152,8 +177,8 @@ def test_the_command_line(pytester, monkeypatch):
     monkeypatch.setenv("HOME", REAL_HOME)
     pytester.makepyfile(INNER_TESTS)
     result = pytester.runpytest_subprocess("-p", "unit.plugin", "-m", "multigpu", "--require-nccl")
-    result.assert_outcomes(passed=3, skipped=1, failed=1, deselected=1)
-    result.stdout.fnmatch_lines(["NCCL is required, but 999 ranks need 999 GPUs*", "Distributed runs: 4 on gloo"])
+    result.assert_outcomes(passed=4, skipped=1, failed=1, deselected=1)
+    result.stdout.fnmatch_lines(["NCCL is required, but 999 ranks need 999 GPUs*", "Distributed runs: 5 on gloo"])
 
 
 CASES = """

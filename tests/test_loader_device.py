@@ -14,6 +14,8 @@ from unit.common import DistributedTest
 
 
 class TestBeforeTheEngine(DistributedTest):
+    # The first test would choose the device for the second.
+    reuse_dist_env = False
     backend = "simulated"
     set_device = False
 

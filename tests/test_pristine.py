@@ -40,7 +40,7 @@ def test_a_name_that_is_absent(value):
         value.real
 
 class TestRanks(DistributedTest):
-    world_size, backend, init_distributed, reuse_dist_env = 1, "gloo", False, True
+    world_size, backend, init_distributed = 1, "gloo", False
 
     def test_a_wrong_result(self):
         assert SEEN == WANTED, f"ran on the {SEEN}"
@@ -58,8 +58,9 @@ def test_each_test_fails_on_the_release_for_its_own_reason(tmp_path, monkeypatch
             "test_broken.py": "import deepspeed\ndeepspeed.added\n",
             "preload.py": "import unit.ranks\n"
         })
-    for name in ("conftest", "unit/__init__", "unit/common", "unit/plugin", "unit/pristine", "unit/ranks"):
-        shutil.copy(ROOT / f"tests/{name}.py", fork.root / f"tests/{name}.py")
+    for name in ("__init__", "common", "leftovers", "plugin", "pristine", "ranks"):
+        shutil.copy(ROOT / f"tests/unit/{name}.py", fork.root / "tests/unit")
+    shutil.copy(ROOT / "tests/conftest.py", fork.root / "tests")
     shutil.copy(ROOT / "pyproject.toml", fork.root)
     monkeypatch.setenv("DS_TEST_LAZY_OPS", "1")
     output = subprocess.run([sys.executable, "-m", "pytest", "--pristine"],

@@ -10,6 +10,7 @@ import os
 import pytest
 import torch
 
+from unit.leftovers import call_and_reset
 from unit.ranks import SHARING, SIMULATED, Ranks
 
 BUILD_TIMEOUT = 900
@@ -32,7 +33,8 @@ class DistributedTest:
         init_distributed: join the process group before the test starts.
         set_device: make the rank's own device the current one before that, which not every script does.
         set_dist_env: set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, as a launcher does.
-        reuse_dist_env: keep the processes, and all their state, for the next test of the class.
+        reuse_dist_env: keep the processes for the next test of the class, with what leftovers.py does not undo.
+            Unlike upstream's it is on. Turn it off for tests that need a new process, or that spoil theirs.
         exec_timeout: seconds after which the ranks count as hung.
     """
 
@@ -41,7 +43,7 @@ class DistributedTest:
     init_distributed = True
     set_device = True
     set_dist_env = True
-    reuse_dist_env = False
+    reuse_dist_env = True
     exec_timeout = int(os.environ.get("DS_UNITTEST_TIMEOUT", 120))
 
 
@@ -78,7 +80,7 @@ def run_distributed(item, kwargs):
         build_ops_once(backend)
         setup = (size, backend, test.init_distributed, test.set_dist_env, test.set_device)
         ranks = _kept_ranks.pop(setup, None) or Ranks(*setup)
-        ranks.run(item.obj, kwargs, test.exec_timeout)
+        ranks.run(call_and_reset, dict(test=item.obj, kwargs=kwargs), test.exec_timeout)
         if test.reuse_dist_env:
             _kept_ranks[setup] = ranks
         else:

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from deepspeed.utils import logger
 from unit.oracle import VOCABULARY
 
@@ -34,6 +35,12 @@ def fp16_on_any_cpu():
     """DeepSpeed refuses fp16 on CPUs without fast kernels for it. Slow ones will do for a test."""
     with mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True):
         yield
+
+
+def ensure_mpu():
+    """Sequence-parallel groups of two, unless an earlier test has left them in these ranks."""
+    if parallel_state_sp._SEQUENCE_PARALLEL_GROUP is None:
+        parallel_state_sp.initialize_sequence_parallel(2)
 
 
 def let_accelerate_see_the_ranks():

@@ -95,6 +95,8 @@ def test_an_mpu_with_data_parallel_groups_gives_the_count():
 
 
 class TestNoDeepSpeedGroupYet(DistributedTest):
+    # Each test makes the first one.
+    reuse_dist_env = False
     init_distributed = False
 
     @pytest.mark.parametrize("torch_group", [False, True])
@@ -125,6 +127,8 @@ class TestNoDeepSpeedGroupYet(DistributedTest):
 
 
 class TestSequenceParallel(DistributedTest):
+    # Each test starts without sequence-parallel groups.
+    reuse_dist_env = False
 
     def test_a_size_that_disagrees_with_the_mpu(self):
         parallel_state_sp.initialize_sequence_parallel(2)

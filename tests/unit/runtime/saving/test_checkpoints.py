@@ -164,6 +164,8 @@ class TestFaults(DistributedTest):
 
 @pytest.mark.slow
 class TestOtherWriters(DistributedTest):
+    # They start and kill processes of their own.
+    reuse_dist_env = False
 
     @pytest.mark.parametrize("decoupled", [False, True])
     def test_the_fast_and_decoupled_engines(self, tmp_path, decoupled):

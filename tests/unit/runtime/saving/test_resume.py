@@ -43,6 +43,9 @@ def convert(folder, output):
 class TestRanksApart(DistributedTest):
     """As 0.20.3 allowed wherever a load sends nothing."""
 
+    # A rank that has waited in vain does not wait again.
+    reuse_dist_env = False
+
     @pytest.mark.parametrize("stage", [0, 2, 3])
     def test_in_turn_and_then_at_once(self, tmp_path, stage):
         os.environ["DS_LONE_RANK_TIMEOUT"] = "1"

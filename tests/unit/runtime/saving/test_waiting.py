@@ -107,6 +107,8 @@ class TestWaiting(DistributedTest):
 
 
 class TestAbsent(DistributedTest):
+    # The ranks' counts of barriers differ afterwards.
+    reuse_dist_env = False
 
     def test_a_rank_that_is_not_working_is_named(self):
         if dist.get_rank() == 0:

@@ -142,6 +142,8 @@ class TestValues(DistributedTest):
 
 
 class TestWithoutTheBlock(DistributedTest):
+    # The second needs a process without groups.
+    reuse_dist_env = False
 
     def test_slices_cut_by_hand(self):
         batch, engine = random_batch(0), scripts.ulysses_engine(tiny_model(), engine_config())

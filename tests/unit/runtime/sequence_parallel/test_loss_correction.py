@@ -15,7 +15,7 @@ from deepspeed.runtime.sequence_parallel.compat.loss_correction import count_los
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, assert_same_update, device, engine_config, engine_step, plain_step,
                          sgd_engine)
-from unit.util import RecordOps, logged_warnings
+from unit.util import RecordOps, ensure_mpu, logged_warnings
 
 TOKENS = 6
 
@@ -47,7 +47,7 @@ def functional_all_reduce(engine, tokens):
 
 def sliced_engine(stage=2, **config):
     """With this rank's slice."""
-    mpu.initialize_sequence_parallel(2)
+    ensure_mpu()
     return sgd_engine(per_token_model(), engine_config(stage, **config), mpu=mpu), sequence().chunk(2)[dist.get_rank()]
 
 
@@ -102,7 +102,7 @@ class TestLossCorrection(DistributedTest):
         x = torch.randn(6, 4, generator=torch.Generator().manual_seed(1)).to(device())
         plain = GatheringAttention(lambda keys: keys.sum(0, keepdim=True) if pooled else keys)
         want = plain_step(plain, [x], lambda model, x: model(x))
-        mpu.initialize_sequence_parallel(2)
+        ensure_mpu()
         model = GatheringAttention(lambda keys: differentiable.all_reduce(keys.sum(0, keepdim=True))
                                    if pooled else torch.cat(differentiable.all_gather(keys)))
         engine = sgd_engine(model, engine_config(2), mpu=mpu)

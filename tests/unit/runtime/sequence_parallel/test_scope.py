@@ -183,6 +183,9 @@ def logits_of_a_slice(model, batch):
 class TestSlicesCutByHand(DistributedTest):
     """On 0.20.3 every model in the process took them."""
 
+    # Ranks that were alone are out of step afterwards.
+    reuse_dist_env = False
+
     @pytest.mark.world_size([2, 4])
     def test_a_reference_model_and_a_teacher_of_whole_sequences(self):
         # Every slice of the first batch is a document, and some of the second are.
@@ -254,6 +257,8 @@ class TestEvaluation(DistributedTest):
 
 
 class TestRegistering(DistributedTest):
+    # They look at what transformers had before any model was registered.
+    reuse_dist_env = False
 
     @pytest.mark.world_size(4)
     def test_again_with_any_size(self):

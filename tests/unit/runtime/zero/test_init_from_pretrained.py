@@ -20,6 +20,7 @@ from deepspeed.runtime.sequence_parallel import parallel_state_sp
 from unit.common import DistributedTest
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, engine_config, engine_step, plain_step,
                          random_batch, saved, sgd_engine, tiny_model, whole_weights)
+from unit.util import ensure_mpu
 from unit.versions import before, in_dtype
 
 
@@ -30,7 +31,7 @@ class TestLoad(DistributedTest):
     def test_loads_sharded_and_trains(self, tmp_path, setting, tied):
         reference = tiny_model(tie_word_embeddings=tied)
         folder = saved(reference, tmp_path)
-        parallel_state_sp.initialize_sequence_parallel(2)
+        ensure_mpu()
         arguments = {
             "bare": {},
             "config": dict(config_dict_or_path=engine_config()),

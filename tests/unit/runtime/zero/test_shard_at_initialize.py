@@ -52,6 +52,11 @@ class TestInitialize(DistributedTest):
         batches = [random_batch(0)]
         assert_same_step(engine_step(sgd_engine(model, engine_config()), batches), plain_step(tiny_model(), batches))
 
+
+class TestPeak(DistributedTest):
+    # The peak is that of the whole process.
+    reuse_dist_env = False
+
     def test_peak_gpu_memory_with_offload(self):
         if get_accelerator().device_name() == "cpu":
             pytest.skip("needs device memory that is apart from the host's")
