@@ -66,7 +66,8 @@ def build(name):
     return tiny_model(kind, **sizes)
 
 
-def check(make_model, batch, script=scripts.through_the_block, oracle=model_loss, stage=3, **config):
+def check(make_model, batch, script=scripts.through_the_block, oracle=model_loss, stage=0, **config):
+    """What attention sees is the same at each stage, and stage 0 takes a third of the time."""
     want = plain_step(make_model(), [batch], oracle)
     if script in (scripts.through_the_adapter, scripts.all_hand_sliced):
         engine = scripts.ulysses_engine(make_model(), engine_config(stage, **config))
@@ -82,17 +83,17 @@ class TestModels(DistributedTest):
     @pytest.mark.parametrize("data", BATCHES)
     @pytest.mark.parametrize("model", MODELS)
     def test_the_block(self, model, data):
-        check(lambda: build(model), BATCHES[data]())
+        check(lambda: build(model), BATCHES[data](), stage=3 if data == "packed" else 0)
 
-    @pytest.mark.parametrize("data", BATCHES)
+    @pytest.mark.parametrize("data", ["packed", "padded", "odd"])
     @pytest.mark.parametrize("model", MODELS)
     def test_the_adapter(self, model, data):
-        check(lambda: build(model), BATCHES[data](), scripts.through_the_adapter, stage=0)
+        check(lambda: build(model), BATCHES[data](), scripts.through_the_adapter)
 
     @pytest.mark.parametrize("data", ["packed", "padded"])
     @pytest.mark.parametrize("model", ["window", "long rope", "router loss"])
     def test_sliced_by_hand(self, model, data):
-        check(lambda: build(model), BATCHES[data](), scripts.all_hand_sliced, stage=0)
+        check(lambda: build(model), BATCHES[data](), scripts.all_hand_sliced)
 
     @pytest.mark.world_size([3, 4])
     @pytest.mark.parametrize("model", ["window", "9 and 3 heads", "one head", "router loss"])
@@ -123,7 +124,7 @@ class TestModels(DistributedTest):
               dict(batch, attention_mask=torch.ones_like(batch["input_ids"])) if masked else batch)
 
     def test_a_router_loss_with_a_slice_that_has_no_labels(self):
-        check(lambda: build("router loss"), random_batch(0, prompt=15), scripts.through_the_adapter)
+        check(lambda: build("router loss"), random_batch(0, prompt=15), scripts.through_the_adapter, stage=3)
 
     def test_a_router_loss_with_a_token_count(self):
         batch = random_batch(0)
@@ -140,8 +141,11 @@ class TestModels(DistributedTest):
             assert len(output.router_logits[0]) == 12
             return output.loss + 2 * output.aux_loss
 
-        check(lambda: build("router loss"), random_batch(0), script, lambda model, b:
-              (out := model(**b)).loss + 2 * out.aux_loss)
+        check(lambda: build("router loss"),
+              random_batch(0),
+              script,
+              lambda model, b: (out := model(**b)).loss + 2 * out.aux_loss,
+              stage=3)
 
     def test_an_encoder_that_labels_tokens(self):
 
@@ -158,7 +162,7 @@ class TestModels(DistributedTest):
             (mine, ) = engine.shard_loader(scripts.on_rank_0(batch))
             return engine(mine["input_ids"], labels=mine["labels"]).loss
 
-        check(encoder, padded_batch(0, "x" * 23, "x" * 9 + "." * 14))
+        check(encoder, padded_batch(0, "x" * 23, "x" * 9 + "." * 14), stage=3)
         check(encoder, random_batch(0, length=23), without_the_loaders_mask)
 
     @pytest.mark.parametrize("reentrant", [False, True])

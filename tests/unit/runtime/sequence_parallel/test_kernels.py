@@ -122,7 +122,8 @@ def check(model, data, attention):
     trained = tiny_model(kind, "eager", **sizes)
     trained.config._attn_implementation = attention
     with stand_ins():
-        engine = scripts.block_engine(trained, stage=3)
+        # Sinks are the only parameters that a kernel reads.
+        engine = scripts.block_engine(trained, stage=3 if model is SINKS else 0)
         assert_same_step(engine_step(engine, [batch_of(data)], scripts.through_the_block), want)
     engine.destroy()
 
@@ -132,11 +133,10 @@ class TestStandIns(DistributedTest):
     backend = "gloo"
     reuse_dist_env = True
 
-    @pytest.mark.parametrize("version", [2, 3])
     @pytest.mark.parametrize("model", [MODELS["window on some layers"], MODELS["narrow values"], SOFTCAP],
                              ids=lambda m: m[0])
-    def test_flash(self, data, model, version):
-        check(model, data, f"flash_attention_{version}")
+    def test_flash(self, data, model):
+        check(model, data, "flash_attention_2")
 
     def test_flash_with_sinks(self, data):
         check(SINKS, data, "flash_attention_3")

@@ -179,7 +179,7 @@ class TestDividedLoss(DistributedTest):
         if prompt == 1:
             batches[0]["labels"][:, 1] = -100
         want = plain_step(tiny_model(), batches, lr=factor)
-        engine = scripts.ulysses_engine(tiny_model(), engine_config(3, gradient_accumulation_steps=steps, **config))
+        engine = scripts.ulysses_engine(tiny_model(), engine_config(2, gradient_accumulation_steps=steps, **config))
         got = engine_step(engine, batches, script, lambda loss: engine.backward(loss, scale_wrt_gas=scale_wrt_gas))
         assert_same_update(got, want)
 

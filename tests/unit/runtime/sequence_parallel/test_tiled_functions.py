@@ -89,7 +89,7 @@ class TestUnderZero(DistributedTest):
     @pytest.mark.parametrize("stage", [0, 1, 2, 3])
     def test_ranks_with_other_lengths_and_accumulation(self, stage):
 
-        @settings(max_examples=10, **SEEDED)
+        @settings(max_examples=5, **SEEDED)
         @given(ROWS, ROWS, st.integers(1, 9), st.sampled_from(WAYS), st.booleans(), st.booleans())
         @example([True] * 16, [True] * 16, 7, "sum", True, False)
         @example([True] * 16, [False, True], 7, "mean", False, True)

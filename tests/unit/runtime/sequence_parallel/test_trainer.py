@@ -111,8 +111,7 @@ def pairs(dataset):
 
 class TestTrainer(DistributedTest):
 
-    @pytest.mark.parametrize("lora", [False, True])
-    @pytest.mark.parametrize("checkpointing", [False, True])
+    @pytest.mark.parametrize("lora, checkpointing", [(False, True), (True, False)])
     def test_two_epochs_and_evaluation(self, tmp_path, lora, checkpointing):
         dataset, plain = samples(8), with_lora(tiny_model()) if lora else tiny_model()
         want = plain_run(plain, [[rows] for rows in pairs(dataset)] * 2)

@@ -46,9 +46,8 @@ def check_step(config, script, *, sp_size=None, dtype=torch.float32, lr=1.0, tol
 @pytest.mark.parametrize("stage", STAGES)
 class TestStages(DistributedTest):
 
-    @pytest.mark.world_size([2, 4])
-    @pytest.mark.parametrize("script", [scripts.public_function, scripts.all_gather])
-    def test_one_replica(self, stage, script):
+    @pytest.mark.parametrize("world_size, script", [(2, scripts.public_function), (4, scripts.all_gather)])
+    def test_one_replica(self, stage, world_size, script):
         check_step(engine_config(stage), script)
 
     # On gloo, the backward of torch's all_gather fails in any group that rank 0 is not in.

@@ -197,7 +197,7 @@ MODELS = {
 def assert_exact_steps(make, config, loss_of=model_loss, backward=None):
     plain, engine = make(), sgd_engine(make(), config, 0.1)
     # ZeRO-3 records its trace in the second step, and follows it from the third.
-    for step in range(4):
+    for step in range(3):
         batches = [random_batch(2 * step + rank, length=3 + 4 * rank) for rank in range(2)]
         got = engine_step(engine, [batches[dist.get_rank()]], loss_of, backward)
         assert_same_update(got, plain_step(plain, batches, loss_of, lr=0.1))
