@@ -97,6 +97,13 @@ def plain_step(model, *arguments, **options):
     return oracle.plain_step(model.to(device()), *arguments, **options)
 
 
+def each_document_alone(model, batch):
+    """A loss for plain_step. In a packed sample, recurrences and older transformers let documents see each other."""
+    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:].tolist()
+    parts = {key: value.flatten()[None].tensor_split(starts, 1) for key, value in batch.items()}
+    return token_mean(model, [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)])
+
+
 def assert_same_update(got, want, tolerance=TOLERANCE):
     assert got.update.keys() == want.update.keys()
     for name, error in oracle.relative_errors(got.update, want.update).items():

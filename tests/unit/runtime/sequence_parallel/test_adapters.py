@@ -16,8 +16,8 @@ from deepspeed import sequence_parallel_log_probs
 from deepspeed.runtime.sequence_parallel.context import current_context
 from deepspeed.runtime.sequence_parallel.hf.adapters import register_layer_adapter, wrap_forward
 from unit.common import DistributedTest
-from unit.oracle import (assert_same_step, device, engine_config, engine_step, packed_batch, plain_step, random_batch,
-                         sgd_engine, tiny_model, token_mean)
+from unit.oracle import (assert_same_step, device, each_document_alone, engine_config, engine_step, packed_batch,
+                         plain_step, random_batch, sgd_engine, tiny_model)
 
 from .scripts import (block_engine, on_rank_0, public_function, register, shard, through_the_block, ulysses_engine,
                       with_lora)
@@ -99,12 +99,6 @@ def build(change=None):
     for layer in model.model.layers:
         layer.mlp = ConvolvedMLP(layer.mlp)
     return (change and change(model)) or model
-
-
-def each_document_alone(model, batch):
-    starts = (batch["position_ids"].flatten() == 0).nonzero().flatten()[1:].tolist()
-    parts = {key: value.flatten()[None].tensor_split(starts, 1) for key, value in batch.items()}
-    return token_mean(model, [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)])
 
 
 def assert_exact(engine, batch, change=None):

@@ -9,7 +9,8 @@ import torch
 from deepspeed.runtime.config import DeepSpeedConfigError
 from deepspeed.runtime.sequence_parallel.attention import register_attention_strategy
 from unit.common import DistributedTest
-from unit.oracle import assert_same_step, engine_step, packed_batch, padded_batch, plain_step, random_batch, tiny_model
+from unit.oracle import (assert_same_step, each_document_alone, engine_step, model_loss, packed_batch, padded_batch,
+                         plain_step, random_batch, tiny_model)
 
 from .scripts import block_engine, register, shard, through_the_block
 
@@ -30,7 +31,7 @@ class TestOwnStrategy(DistributedTest):
     def test_it_is_exact(self, kind):
         batch = padded_batch(0, "xxxxxxxxx...", "xxxxxxxxxxxx") if kind == "padded" else packed_batch(0, [5, 12, 7])
         options = dict(kind="mistral", sliding_window=4 if kind == "window" else None)
-        want = plain_step(tiny_model(**options), [batch])
+        want = plain_step(tiny_model(**options), [batch], model_loss if kind == "padded" else each_document_alone)
 
         register_attention_strategy("gather", strategy := GatherEverything())
         engine = block_engine(tiny_model(**options), keys=dict(attention_strategy="gather"))
