@@ -277,7 +277,7 @@ class TestOtherRanks(DistributedTest):
 
 RELEASE = Path(deepspeed.__file__).resolve().parents[2] / "upstream"
 ON_THE_RELEASE = """
-import sys, deepspeed, torch
+import importlib, sys, deepspeed, torch
 # The release lacks the oracle's package, which the helpers import.
 deepspeed.__path__.append(sys.argv.pop())
 from pathlib import Path
@@ -285,9 +285,8 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 from unit.runtime.saving.scripts import *
 from unit.runtime.saving.test_resume import convert
 assert "+longseq" not in deepspeed.__version__
-# Compiling the release's op would take minutes of this test's time.
-import deepspeed.comm.torch
-deepspeed.comm.torch.build_shm_op = lambda: None
+# Compiling the release's op would take minutes of this test's time. As an attribute, the name is torch's.
+importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
 deepspeed.init_distributed()
 folder = Path(sys.argv[1])
 for stage in (1, 2, 3):
@@ -326,6 +325,7 @@ class TestWithTheRelease(DistributedTest):
                             MASTER_PORT=str(port[0]),
                             TORCH_EXTENSIONS_DIR=str(tmp_path / "ops")))
         dist.barrier()
+        assert not list(tmp_path.glob("ops/**/*.so"))
         for stage, extra in [(1, {}), (2, {}), (3, {}), (3, UNIVERSAL)]:
             net = Net(1)
             if stage == 3:
