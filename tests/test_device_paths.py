@@ -54,8 +54,6 @@ def adam_engine(zero):
 
 
 class Paths(DistributedTest):
-    # A process of a GPU takes long to start.
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("kind, sizes, zero", [
         ("qwen2", dict(tie_word_embeddings=True), {}),

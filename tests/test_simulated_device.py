@@ -46,7 +46,6 @@ MISTAKES = {
 
 class TestDevice(DistributedTest):
     backend = "simulated"
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("name", MISTAKES)
     def test_a_mistake_is_an_error(self, name):

@@ -139,7 +139,6 @@ def test_two_auto_batch_sizes_are_refused(given_key):
 
 class TestInitialize(DistributedTest):
     world_size = 1
-    reuse_dist_env = True
 
     def test_the_optimizer_gets_numbers_and_defaults(self):
         params = {"lr": "3e-3", "betas": "auto", "weight_decay": "0.1", "torch_adam": "true"}

@@ -48,7 +48,6 @@ def from_halves(model, batch):
 
 
 class TestPlainBackward(DistributedTest):
-    reuse_dist_env = True
 
     @staticmethod
     def check(make, stage, loss_of, backward=torch.Tensor.backward):

@@ -50,7 +50,6 @@ def snapshots(root, into):
 
 
 class TestFaults(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("stage", [0, 2, 3])
     @pytest.mark.parametrize("tag", ["last", "new"])

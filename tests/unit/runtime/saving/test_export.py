@@ -56,7 +56,6 @@ def with_lora(tmp_path, tied=False, rows=None, **options):
 
 
 class TestSavePretrained(DistributedTest):
-    reuse_dist_env = True
     world_size = 3
 
     @pytest.mark.parametrize("config", [
@@ -221,7 +220,6 @@ class TestSavePretrained(DistributedTest):
 
 
 class TestOtherWays(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("lora", [False, True])
     def test_the_models_own_save_pretrained(self, tmp_path, lora):

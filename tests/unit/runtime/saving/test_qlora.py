@@ -34,7 +34,6 @@ def step(engine):
 @pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed")
 @pytest.mark.parametrize("stage", [2, 3])
 class TestQlora(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("scale, nested", [(1.0, True), (3.0, False)])
     def test_resumes_with_the_checkpoints_scales(self, tmp_path, stage, scale, nested):

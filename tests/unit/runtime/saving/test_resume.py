@@ -83,7 +83,6 @@ class TestRanksApart(DistributedTest):
 
 
 class TestSameRanks(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("stage, zero", [(0, {}), (1, {}), (2, {}), (3, {}), (3, dict(zero_hpz_partition_size=2))])
     def test_everything_round_trips(self, tmp_path, stage, zero):
@@ -244,7 +243,6 @@ def saved_on_2_ranks(tmp_path_factory):
 
 
 class TestOtherRanks(DistributedTest):
-    reuse_dist_env = True
     world_size = 3
 
     @pytest.mark.parametrize("stage, optimizer", [pytest.param(*CASES[0], marks=pytest.mark.slow), *CASES[1:]])

@@ -73,7 +73,6 @@ def group_timeout(seconds):
 
 
 class TestWaiting(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("method, arguments, adapter, slow_rank", [
         ("save_pretrained", [], False, 0),

@@ -121,7 +121,6 @@ def with_checkpointed_forwards(model):
 
 class TestOwnAdapter(DistributedTest):
     world_size = 2
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("change", [
         None, with_checkpoints,

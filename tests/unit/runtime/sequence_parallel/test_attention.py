@@ -78,7 +78,6 @@ def check(make_model, batch, script=scripts.through_the_block, oracle=model_loss
 
 
 class TestModels(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("data", BATCHES)
     @pytest.mark.parametrize("model", MODELS)
@@ -229,7 +228,6 @@ class LargestTensor(TorchDispatchMode):
 
 
 class TestMemory(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("model", ["full", "window", "chunks and temperature"])
     def test_no_tensor_has_an_entry_for_each_pair_of_tokens(self, model):

@@ -192,7 +192,6 @@ class TestEveryTokenWeighsTheSame(DistributedTest):
 
 
 class TestRefused(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("script", [scripts.hand_sliced, scripts.local_loss])
     def test_slices_that_bypass_the_loader(self, script):

@@ -42,7 +42,6 @@ def step_of(layers, batch):
 
 
 class TestCommunication(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("layers", [1, 3])
     def test_four_exchanges_for_a_layer_and_one_small_gather_for_a_forward(self, layers):

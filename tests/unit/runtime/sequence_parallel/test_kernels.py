@@ -131,7 +131,6 @@ def check(model, data, attention):
 @pytest.mark.parametrize("data", ["plain", "packed", "padded"])
 class TestStandIns(DistributedTest):
     backend = "gloo"
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("model", [MODELS["window on some layers"], MODELS["narrow values"], SOFTCAP],
                              ids=lambda m: m[0])

@@ -108,7 +108,6 @@ SOURCES = {
 
 
 class TestBatches(DistributedTest):
-    reuse_dist_env = True
 
     def test_any_shapes_in_any_order(self):
 
@@ -199,7 +198,6 @@ class TestBatches(DistributedTest):
 
 
 class TestEpochs(DistributedTest):
-    reuse_dist_env = True
 
     def test_each_iter_starts_an_epoch_and_next_goes_on(self):
         loader = adapter(SOURCES["list"]())

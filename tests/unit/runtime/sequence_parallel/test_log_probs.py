@@ -100,7 +100,6 @@ class TestDPO(DistributedTest):
 
 
 class TestValues(DistributedTest):
-    reuse_dist_env = True
 
     def test_soft_capped_packed_and_tempered(self):
         batch = packed_batch(0, [5, 18], [20, 3])

@@ -37,7 +37,6 @@ def test_bad_arguments_are_refused(loss, reduction, message):
 
 class TestFunction(DistributedTest):
     world_size = 3
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("reduction", ["mean", "sum"])
     @pytest.mark.parametrize("seed", range(4))

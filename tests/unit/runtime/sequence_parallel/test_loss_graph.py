@@ -172,7 +172,6 @@ def shares_summed(engine, batch):
 
 
 class TestDividedLoss(DistributedTest):
-    reuse_dist_env = True
 
     def check(self, script, factor=1, steps=1, prompt=4, scale_wrt_gas=True, **config):
         batches = [random_batch(seed, prompt=prompt) for seed in range(steps)]

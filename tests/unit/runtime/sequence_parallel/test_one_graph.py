@@ -40,7 +40,6 @@ def compiled(how="engine", backend="eager", kind="qwen2", checkpointing=False, *
 
 @pytest.mark.slow
 class TestOneGraph(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("how", ["engine", "model"])
     def test_it_is_exact_and_one_graph(self, how):

@@ -71,7 +71,6 @@ def check(engine, script, make=tiny_model):
 
 
 class TestReplacedLater(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("replace", [like_liger, around_the_old_one, the_class_s_own, of_the_backbone_too])
     @pytest.mark.parametrize("script", [scripts.hand_sliced, scripts.through_the_adapter, scripts.through_the_block])
@@ -139,7 +138,6 @@ class TestReplacedLater(DistributedTest):
 
 @pytest.mark.parametrize("first", [False, True])
 class TestWrapped(DistributedTest):
-    reuse_dist_env = True
 
     def engine(self, replace, first):
         model = tiny_model()

@@ -44,7 +44,6 @@ def state_of(model):
 
 class TestFailedInitialize(DistributedTest):
     world_size = 2
-    reuse_dist_env = True
 
     def test_the_model_then_trains_without_sequence_parallelism(self):
         batches, model = [random_batch(0)], tiny_model()

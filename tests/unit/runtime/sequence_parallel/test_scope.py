@@ -239,7 +239,6 @@ class TestSlicesCutByHand(DistributedTest):
 
 
 class TestEvaluation(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("interface", ["block", "adapter", "off in eval"])
     def test_padded_slices(self, interface):
@@ -377,7 +376,6 @@ UNFIT = {
 
 
 class TestRefused(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("interface", ["block", "adapter"])
     @pytest.mark.parametrize("message", UNFIT)

@@ -25,7 +25,6 @@ class GatherEverything:
 
 class TestOwnStrategy(DistributedTest):
     world_size = 2
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("kind", ["packed", "padded", "window"])
     def test_it_is_exact(self, kind):

@@ -46,7 +46,6 @@ def my_batch(engine, batch):
 
 
 class TestExact(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("stage", [2, 3])
     @pytest.mark.parametrize("model", MODELS)
@@ -148,7 +147,6 @@ class TestPrecision(DistributedTest):
 
 
 class TestLogitsOnRequest(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("stage", [0, 2, 3])
     @pytest.mark.parametrize("model", ["soft cap", "LoRA on the head"])
@@ -264,7 +262,6 @@ class TestKept(DistributedTest):
 
 
 class TestRefused(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize(
         "keys", [dict(tiled_loss=0), dict(tiled_mlp="often"),

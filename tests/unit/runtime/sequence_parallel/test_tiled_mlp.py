@@ -40,7 +40,6 @@ def checkpointed(model, reentrant):
 
 
 class TestTiledMLP(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("reentrant", [None, False, True])
     @pytest.mark.parametrize("model", MODELS)
@@ -114,7 +113,6 @@ def test_backward_drops_out_what_forward_did():
 
 
 class TestOffloadedCheckpoints(DistributedTest):
-    reuse_dist_env = True
 
     @staticmethod
     def make(model):

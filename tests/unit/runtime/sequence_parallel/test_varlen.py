@@ -77,7 +77,6 @@ def assert_like_dense(seed, width, dtype, tolerance):
 
 class TestArguments(DistributedTest):
     backend = "gloo"
-    reuse_dist_env = True
 
     def test_any_pattern(self):
         with flash_on_the_cpu():
@@ -116,7 +115,6 @@ def test_cudnn_gets_only_a_few_whole_shapes(monkeypatch):
 
 
 class TestNoQuadraticKernel(DistributedTest):
-    reuse_dist_env = True
 
     def largest_square(self, model, want=None):
         """The most scores for one head in any tensor."""
@@ -156,7 +154,6 @@ class TestNoQuadraticKernel(DistributedTest):
 
 @pytest.mark.skipif(not gpu_count(), reason="the real kernel needs a GPU")
 class TestRealKernel(DistributedTest):
-    reuse_dist_env = True
 
     def test_any_pattern(self):
         assert sum(assert_like_dense(seed, 32, torch.bfloat16, 2e-2) for seed in range(40)) > 25

@@ -48,7 +48,6 @@ def step(take_step, model):
 
 
 class TestEmptyParameters(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("use_init", [False, True])
     @pytest.mark.parametrize("setting", SETTINGS)

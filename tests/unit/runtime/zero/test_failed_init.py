@@ -65,7 +65,6 @@ def edit_and_fail(net):
 
 
 class TestInit(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("where", ["entering", "constructor", "leaving"])
     def test_a_plain_module(self, where):
@@ -98,7 +97,6 @@ class TestInit(DistributedTest):
 
 @each_route
 class TestFromPretrained(DistributedTest):
-    reuse_dist_env = True
 
     def test_in_the_constructor(self, tmp_path, route):
 

@@ -31,7 +31,6 @@ FILLS = [load, assign, to_empty_then_load]
 
 
 class TestFilled(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("fill", FILLS)
     @pytest.mark.parametrize("build", BUILDS)
@@ -99,7 +98,6 @@ class TestFilled(DistributedTest):
 
 
 class TestUnfilled(DistributedTest):
-    reuse_dist_env = True
 
     def test_a_partial_write(self):
         net = under_a_meta_device()

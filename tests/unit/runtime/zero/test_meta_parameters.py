@@ -104,7 +104,6 @@ BUILDS = [
 
 
 class TestFilled(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("build", BUILDS)
     def test_before_initialize(self, build):
@@ -151,7 +150,6 @@ class TestFilled(DistributedTest):
 
 
 class TestUnfilled(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("build", BUILDS)
     def test_names_the_parameter(self, build):

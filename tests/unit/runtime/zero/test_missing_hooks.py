@@ -56,7 +56,6 @@ RECENT = since("5.17", "a ZeRO-3 loader that stands for a future one")
     ("block", ROUTE),
 ])
 class TestLoading(DistributedTest):
-    reuse_dist_env = True
 
     def test_experts_and_a_tied_head(self, tmp_path, route, name):
         reference = tiny_model("mixtral", num_local_experts=3, tie_word_embeddings=True)
@@ -88,7 +87,6 @@ class TestLoading(DistributedTest):
 
 
 class TestOthers(DistributedTest):
-    reuse_dist_env = True
 
     @RECENT
     def test_a_hook_that_takes_other_arguments(self, tmp_path):

@@ -69,7 +69,6 @@ GPT_OSS = dict(intermediate_size=64, head_dim=8, num_local_experts=4, num_expert
 
 @each_route
 class TestQuantized(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("method, kind, sizes", [
         pytest.param("fp8", "qwen2", dict(tie_word_embeddings=True), marks=FP8),

@@ -205,7 +205,6 @@ def assert_exact_steps(make, config, loss_of=model_loss, backward=None):
 
 
 class TestRoutedExperts(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("model", MODELS)
     def test_ranks_choose_other_experts(self, model):

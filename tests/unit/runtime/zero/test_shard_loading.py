@@ -137,7 +137,6 @@ class Counting(transformers.Qwen2ForCausalLM):
 
 @each_route
 class TestLoad(DistributedTest):
-    reuse_dist_env = True
     world_size = 3
 
     @pytest.mark.parametrize("tied", [False, True])
@@ -376,7 +375,6 @@ def opens_a_lone_file_first(route):
 
 @each_route
 class TestBadFiles(DistributedTest):
-    reuse_dist_env = True
 
     def assert_refused(self, route, folder, *words):
         hooks = dict(vars(transformers.PreTrainedModel))

@@ -54,7 +54,6 @@ def trained(setting):
 
 
 class TestDeepcopy(DistributedTest):
-    reuse_dist_env = True
 
     @each_setting
     def test_is_sharded_and_independent(self, setting):
@@ -91,7 +90,6 @@ class TestDeepcopy(DistributedTest):
 
 
 class TestLoadStateDict(DistributedTest):
-    reuse_dist_env = True
 
     @each_setting
     @pytest.mark.parametrize("assign", [False, True])
@@ -182,7 +180,6 @@ class TestResize(DistributedTest):
 
 
 class TestEdits(DistributedTest):
-    reuse_dist_env = True
 
     @each_setting
     def test_survive_a_step_and_a_checkpoint(self, tmp_path, setting):

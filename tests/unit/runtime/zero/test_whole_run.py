@@ -23,7 +23,6 @@ from .test_shard_loading import counted_traffic, load
 
 class TestShortSet(DistributedTest):
     """What CI runs on each transformers in TESTED_VERSIONS."""
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("route, kind, sizes", [
         ("block", "qwen2", dict(tie_word_embeddings=True)),
@@ -61,7 +60,6 @@ class TestShortSet(DistributedTest):
 
 
 class TestWholeRun(DistributedTest):
-    reuse_dist_env = True
 
     @pytest.mark.parametrize("route, kind, sizes", [
         ("block", "qwen2", dict(tie_word_embeddings=True)),

@@ -156,7 +156,6 @@ def play(steps, net):
 
 
 class TestLikePlainPyTorch(DistributedTest):
-    reuse_dist_env = True
     world_size = 3
 
     @pytest.mark.parametrize("edit", EDITS)
