@@ -20,7 +20,7 @@ from deepspeed.runtime.zero.partition_parameters import ZeroParamStatus
 from deepspeed.utils import get_z3_leaf_modules, unset_z3_leaf_modules
 from unit.common import DistributedTest
 from unit.oracle import (VOCABULARY, assert_same_update, assert_sharded, engine_config, engine_step, model_loss,
-                         plain_step, random_batch, sgd_engine, tiny_model)
+                         plain_step, random_batch, sgd_engine, tiny_model, whole_weights)
 from unit.runtime.sequence_parallel import scripts
 from unit.util import logged_warnings
 
@@ -195,12 +195,15 @@ MODELS = {
 
 
 def assert_exact_steps(make, config, loss_of=model_loss, backward=None):
-    plain, engine = make(), sgd_engine(make(), config, 0.1)
+    # Some experts' gradients are tiny. With a smaller step, one rounding of a weight would exceed the tolerance.
+    plain, engine = make(), sgd_engine(make(), config, 1.0)
     # ZeRO-3 records its trace in the second step, and follows it from the third.
     for step in range(3):
+        # Steps this large amplify the rounding of earlier ones, so each starts from the engine's weights.
+        plain.load_state_dict(whole_weights(engine.module), strict=False)
         batches = [random_batch(2 * step + rank, length=3 + 4 * rank) for rank in range(2)]
         got = engine_step(engine, [batches[dist.get_rank()]], loss_of, backward)
-        assert_same_update(got, plain_step(plain, batches, loss_of, lr=0.1))
+        assert_same_update(got, plain_step(plain, batches, loss_of, lr=1.0))
     assert_sharded(engine.module)
 
 
