@@ -30,6 +30,7 @@ class Replicas(NamedTuple):
     origin: str
     # Whether an mpu, a mesh or the config said how the world is split.
     declared: bool
+    group_size: int = 1
 
 
 def count_replicas(config: dict, mpu: object = None, mesh_device: "DeviceMesh | None" = None) -> Replicas:
@@ -70,7 +71,7 @@ def count_replicas(config: dict, mpu: object = None, mesh_device: "DeviceMesh | 
     if (dp_size := positive_integer(config, "data_parallel_size")) not in (None, count):
         raise BatchSizeError(f"data_parallel_size is {dp_size} in the config, but {origin} is {count}. "
                              f"Set it to {count}.")
-    return Replicas(count, origin, True)
+    return Replicas(count, origin, True, positive_integer(config, "sequence_parallel.size") or 1)
 
 
 def resolve_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) -> int:
@@ -91,6 +92,9 @@ def resolve_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) 
     if total is None:
         return replicas.size
     per_replica = math.prod(sizes.values())
+    if provisional and replicas.declared and len(sizes) == 2 and total == per_replica * replicas.size * replicas.group_size:
+        # Trainer fills in "auto" for a batch on every rank, and that is put right only once the Trainer exists.
+        config[TRAIN_BATCH_SIZE] = total = per_replica * replicas.size
     for count in reversed(_divisors(replicas.size)) if provisional and not replicas.declared else [replicas.size]:
         if total == per_replica * count or (len(sizes) < 2 and total % (per_replica * count) == 0):
             return count

@@ -24,6 +24,9 @@ TOP_LEVEL_KEYS = frozenset("""
     wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
     zero_optimization
 """.split())
+# TRL adds these together for a reference or reward model. No user has written them, or can remove them.
+_FROM_TRL = frozenset(f"{ZERO}.{key}" for key in ("reduce_bucket_size", "stage3_param_persistence_threshold",
+                                                  "stage3_prefetch_bucket_size"))
 
 
 def warn_about_typos(config: dict) -> None:
@@ -40,8 +43,9 @@ def _warn_once(message: str) -> None:
 def find_typos(config: dict) -> Iterator[str]:
     """A message for each key that is misspelt or misplaced. Other unknown keys may be the script's own."""
     zero_keys = {key for name, field in DeepSpeedZeroConfig.model_fields.items() for key in (name, field.alias) if key}
+    ignored = TOP_LEVEL_KEYS | _FROM_TRL if config.keys() >= _FROM_TRL else TOP_LEVEL_KEYS
     for key in config:
-        if not isinstance(key, str) or key in TOP_LEVEL_KEYS:
+        if not isinstance(key, str) or key in ignored:
             continue
         spelling = key.strip().lower().replace("-", "_").replace(" ", "_")
         inner = spelling.removeprefix(f"{ZERO}.")

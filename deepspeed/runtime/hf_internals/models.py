@@ -8,7 +8,7 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
 from typing import TYPE_CHECKING, Any
 
@@ -68,6 +68,11 @@ def forward_parameters(model: nn.Module) -> list[str]:
 def predicts_next_token(model: "PreTrainedModel") -> bool:
     """Whether `model` shifts its labels by one token."""
     return model.can_generate() and not model.config.is_encoder_decoder
+
+
+def cache_in(values: Mapping[str, Any]) -> Any:
+    """The cache of keys and values among a model's inputs or outputs, or None."""
+    return next((values[key] for key in values if key in ("cache", "past_key_values") and values[key] is not None), None)
 
 
 def swap_loss_function(model: "PreTrainedModel", replacement: Callable) -> Callable[[], None]:

@@ -10,7 +10,6 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterable
-from types import ModuleType
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import torch
@@ -18,7 +17,7 @@ from torch import nn
 
 from deepspeed.runtime.config_input import DeepSpeedConfigError
 from deepspeed.runtime.constants import SEQ_PARALLEL_LOSS_CORRECTION
-from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.hf_internals import callers, models
 from deepspeed.runtime.rollback import transaction, undo_on_failure
 from deepspeed.runtime.zero import partition_parameters
 from deepspeed.utils import groups, log_dist_once
@@ -29,12 +28,14 @@ from .config import KEY, SequenceParallelConfig, read_sequence_parallel_config
 from .data.accumulation import ShardLoader
 from .data.keys import AccumulationStep
 from .data.loader import UlyssesSPDataLoaderAdapter
+from .data.replicas import ensure_groups
 from .loss.token_mean import has_weight, is_whole
 
 if TYPE_CHECKING:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     from .hf.model import SequenceParallelModel
+    from .hf.trainers.accelerator import AcceleratorRun
 
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
 _Arguments = ParamSpec("_Arguments")
@@ -77,16 +78,6 @@ def _optimizer_snapshots(optimizer: object) -> list[Patch]:
     return [Patch(group, params=group["params"]).install() for group in getattr(optimizer, "param_groups", ())]
 
 
-def ensure_groups(size: int) -> ModuleType:
-    """The mpu for groups of this size. A collective over all ranks, unless such groups exist."""
-    if parallel_state_sp._SEQUENCE_PARALLEL_GROUP is not None:
-        if parallel_state_sp.get_sequence_parallel_world_size() == size:
-            return parallel_state_sp
-        parallel_state_sp._release_sequence_parallel_groups()
-    parallel_state_sp.initialize_sequence_parallel(size)
-    return parallel_state_sp
-
-
 def select_mpu(config: dict, mpu: object, *, is_pipeline: bool) -> object:
     """The mpu for the engine that deepspeed.initialize is about to build. It may make groups, as `ensure_groups`.
 
@@ -125,8 +116,17 @@ class SequenceParallelSupport:
         self._step: AccumulationStep | None = None
         self._needs_weight = True
         undo = Handles()
+        # That of the Trainer or Accelerator which gives all ranks of a group the same whole batch, if one does.
+        self._run = callers.run_of_caller() if block is not None and block.size > 1 else None
+        self._is_averaged = False
         if block is not None:
-            self._attached, undo = _attach_block(engine, block)
+            try:
+                self._attached, undo = _attach_block(engine, block)
+            except ValueError as error:
+                if trains or self._run is None:
+                    raise
+                log_dist_once(f"A model that is not trained runs on whole sequences. {error}", ranks=[0], level=logging.WARNING)
+            self._take_whole_batches(self._run)
         elif attached := _attached_earlier(engine.module):
             self._attached = attached
         elif (find := SequenceParallelSupport.find_registered) is not None:
@@ -145,10 +145,21 @@ class SequenceParallelSupport:
                 ranks=[0],
                 level=logging.WARNING)
 
+    def _take_whole_batches(self, run: "AcceleratorRun | None") -> None:
+        self._run = run
+        for model in self._attached:
+            model.take_whole_batches(run)
+
     def shard_loader(self, engine: "DeepSpeedEngine", loader: Iterable) -> ShardLoader:
         """A collective over all ranks. Raises DeepSpeedConfigError if the engine has no sequence-parallel model."""
         if not self._attached:
             raise DeepSpeedConfigError(f"shard_loader needs {_EXAMPLE} in the config. A size of 1 slices nothing.")
+        if self._run is not None:
+            # The script slices for itself after all.
+            self._run.remove()
+            self._take_whole_batches(None)
+        if (per_rank := getattr(loader, "per_rank", None)) is not None:
+            loader = per_rank()
         attached = self._attached[0]
         return ShardLoader(loader.dl if isinstance(loader, UlyssesSPDataLoaderAdapter) else loader,
                            attached.settings.group,
@@ -158,6 +169,9 @@ class SequenceParallelSupport:
 
     def after_forward(self, engine: "DeepSpeedEngine") -> Callable[[], None]:
         """Returns what to call when backward reaches the forward that has just ended."""
+        if self._run is not None:
+            self._is_averaged &= not torch.is_grad_enabled()
+            return self._refuse_unaveraged_backward
         step = next(filter(None, (model.accumulation_step for model in self._attached)), None)
         for model in self._attached:
             model.accumulation_step = None
@@ -165,6 +179,16 @@ class SequenceParallelSupport:
             self._step = step
             self._needs_weight = not any(model.scores_sequences for model in self._attached)
         return functools.partial(_follow_accumulation, engine, step) if step else lambda: None
+
+    def average(self, loss: torch.Tensor) -> torch.Tensor | None:
+        """With whole batches every rank has the whole loss, and the engine sums their gradients. Otherwise None."""
+        self._is_averaged = True
+        return None if self._run is None else loss / self._run.replicas.size
+
+    def _refuse_unaveraged_backward(self) -> None:
+        if self._run is not None and not self._is_averaged:
+            raise RuntimeError(f"Under {self._run.owner} with sequence parallelism, call accelerator.backward(loss). "
+                               "loss.backward() and torch.autograd.grad would count the loss once for each rank.")
 
     def check_loss(self, engine: "DeepSpeedEngine", loss: torch.Tensor) -> None:
         """Raises ValueError if the loss of a batch from shard_loader covers only this rank's slice."""

@@ -39,6 +39,8 @@ class LossCorrection:
         self.summed_at_step: int | None = None
         # Tells whether a script has made up for the overcount itself.
         self.is_compensated: Callable[..., bool] = lambda *_: False
+        # Divides a loss that all ranks are known to have whole, and otherwise gives None.
+        self.average: Callable[[torch.Tensor], torch.Tensor | None] = lambda _: None
 
     def __call__(self,
                  engine: "DeepSpeedEngine",
@@ -54,6 +56,8 @@ class LossCorrection:
                 return engine._config.seq_parallel_loss_correction
             return not self.is_compensated(engine, loss, collectives, scale_wrt_gas)
 
+        if (averaged := self.average(loss)) is not None:
+            return count_loss_once(averaged, None)
         return count_loss_once(loss, group, should_correct)
 
 

@@ -4,7 +4,7 @@
 """Cuts one batch, as a collator made it, into a slice for each rank."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
@@ -65,7 +65,7 @@ def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool) -
     padding = -length % size
     if padding:
         inputs.setdefault("attention_mask", torch.ones(batch_size, length, dtype=torch.long))
-    columns = {key: _cut(key, value, batch_size, length, padding, size) for key, value in inputs.items()}
+    columns = {key: _cut(key, value, batch_size, length, padding, size, range(size)) for key, value in inputs.items()}
     made = frozenset(inputs.keys() - given)
     return ShardedBatch(
         [BatchSlice({
@@ -73,6 +73,24 @@ def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool) -
             for key, column in columns.items()
         }, made) for part in range(size)], None if counted is None else int((counted != IGNORE_INDEX).sum()),
         zlib.crc32(tokens.contiguous().view(torch.uint8).numpy()))
+
+
+def own_part(inputs: Mapping[str, Any], rank: int, size: int) -> BatchSlice:
+    """One slice of a model's arguments, padded as by `shard_batch`. They keep their device and their gradient."""
+    tokens = tokens_of(inputs)
+    batch_size, length = tokens.shape[:2]
+    whole = {key: value for key, value in inputs.items() if value is not None}
+    given = set(whole)
+    _check_shapes(whole, batch_size, length)
+    if "position_ids" not in given:
+        marks = {key: whole[key].cpu() for key in given & {"cu_seq_lens_q", "seq_idx"}}
+        whole["position_ids"] = on_the_host(_positions)(marks, batch_size, length).to(tokens.device)
+    if padding := -length % size:
+        whole.setdefault("attention_mask", torch.ones(batch_size, length, dtype=torch.long, device=tokens.device))
+    return BatchSlice({
+        key: _cut(key, value, batch_size, length, padding, size, [rank])[0]
+        for key, value in whole.items()
+    }, frozenset(whole.keys() - given))
 
 
 def unlabelled(like: BatchSlice) -> BatchSlice:
@@ -93,7 +111,11 @@ def _checked(batch: object) -> dict:
     if not torch.is_tensor(tokens) or tokens.ndim < 2 or not tokens.numel():
         raise ValueError(f"input_ids must be a tensor of shape (batch size, tokens), and not empty, but is "
                          f"{_described(tokens)}. Give the loader a collate_fn that pads or flattens its samples.")
-    batch_size, length = tokens.shape[:2]
+    _check_shapes(inputs, *tokens.shape[:2])
+    return inputs
+
+
+def _check_shapes(inputs: dict, batch_size: int, length: int) -> None:
     misfits = [
         key for key in _ONE_PER_TOKEN if key in inputs and getattr(inputs[key], "shape", None) != (batch_size, length)
     ]
@@ -103,7 +125,6 @@ def _checked(batch: object) -> dict:
         hint = " Mark packed documents with position_ids, not with a mask." * ("attention_mask" in misfits)
         raise ValueError(f"{misfits[0]} must have one value for each of the {batch_size} x {length} tokens, but is "
                          f"{_described(inputs[misfits[0]])}.{hint}")
-    return inputs
 
 
 def _on_host(value: object) -> Any:
@@ -129,17 +150,18 @@ def _positions(inputs: dict, batch_size: int, length: int) -> torch.Tensor:
     return index - torch.where(begins, index, 0).cummax(1).values
 
 
-def _cut(key: str, value: Any, batch_size: int, length: int, padding: int, size: int) -> list:
+def _cut(key: str, value: Any, batch_size: int, length: int, padding: int, size: int, ranks: Sequence[int]) -> list:
     if key in _CU_SEQLENS and isinstance(value, torch.Tensor):
-        return [value + value // length * padding] * size
+        return [value + value // length * padding] * len(ranks)
     if key == "position_ids":
         # A higher position could change the frequencies of the rotary embedding.
         value, dim = torch.cat([value] + [value[..., -1:]] * padding, dim=-1), -1
     elif is_per_token(value, batch_size, length) and not str(key).startswith(_WHOLE):
         value, dim = _padded(value, padding, IGNORE_INDEX if str(key).endswith("labels") else 0), 1
     else:
-        return [value] * size
-    return [part.clone(memory_format=torch.contiguous_format) for part in value.chunk(size, dim)]
+        return [value] * len(ranks)
+    parts = value.chunk(size, dim)
+    return [parts[rank].clone(memory_format=torch.contiguous_format) for rank in ranks]
 
 
 def _padded(tensor: torch.Tensor, count: int, fill: int) -> torch.Tensor:

@@ -66,7 +66,7 @@ def build_context(inputs: dict, group: ProcessGroup, tag: BatchTag | None, *, ga
     given = None
     if torch.is_tensor(inputs.get("attention_mask")) and inputs["attention_mask"].ndim == 4:
         given = "causal" if is_causal() else "all"
-        inputs["attention_mask"] = _as_padding(inputs["attention_mask"], batch_size, given)
+        inputs["attention_mask"] = as_padding(inputs["attention_mask"], batch_size, given)
     if is_per_token(inputs.get("attention_mask"), batch_size, length * dist.get_world_size(group)):
         inputs["attention_mask"] = own_slice(inputs["attention_mask"], group)
     if tag is not None and "attention_mask" in tag.made and inputs.get("attention_mask") is None:
@@ -105,7 +105,7 @@ def shift_across_slices(labels_Bs: torch.Tensor, group: ProcessGroup) -> torch.T
     return torch.cat((labels_Bs[:, 1:], following_BR[:, dist.get_rank(group), None]), dim=1)
 
 
-def _as_padding(mask_BHQK: torch.Tensor, batch_size: int, pattern: str) -> torch.Tensor:
+def as_padding(mask_BHQK: torch.Tensor, batch_size: int, pattern: str) -> torch.Tensor:
     """The 2-D mask that means the same as `pattern` with padding. Any other mask is returned as it is."""
     if mask_BHQK.shape[2] != mask_BHQK.shape[3] or len(mask_BHQK) not in (1, batch_size):
         return mask_BHQK

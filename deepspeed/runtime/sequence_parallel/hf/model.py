@@ -35,6 +35,7 @@ from .forward_guard import ForwardGuard
 from .loss import ModelLoss, loss_of, with_loss, loss_of_slice
 from .mask import sequence_masks
 from .recomputation import checkpoints_reenter
+from .whole_batch import ReplicaRun, WholeBatchForward
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -91,6 +92,7 @@ class SequenceParallelModel:
         # That of the forward on a slice which is running, if one is.
         self._loss: ModelLoss | None = None
         self._is_unsliced = False
+        self._whole: WholeBatchForward | None = None
 
     @classmethod
     def of(cls, model: nn.Module) -> "SequenceParallelModel | None":
@@ -136,6 +138,11 @@ class SequenceParallelModel:
     def detach(self) -> None:
         self._handles.remove()
 
+    def take_whole_batches(self, run: ReplicaRun | None) -> None:
+        """From the Trainer or Accelerator of `run`, in the place of slices. None ends that."""
+        self._whole = run and WholeBatchForward(run, self._path, self._body_on_slice, self._call_unsliced,
+                                                self.memory.lazy_logits_if_tiled)
+
     def _intercept_attention(self) -> None:
         config = self._backbone.config
         DISPATCHER.acquire(self._token, hf_attention.implementation(config),
@@ -161,6 +168,8 @@ class SequenceParallelModel:
             return forward(*args, **kwargs)
         names = self._names_of(part, forward) if args else []
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
+        if self._whole is not None:
+            return self._whole(part, forward, args, kwargs, inputs)
         if len(args) > len(names) or tokens_of(inputs) is None:
             # A subclass with arguments of its own leaves the work to its backbone, which cannot shift labels.
             if part is not self._backbone and (inputs.get("labels") is None or inputs.get("shift_labels") is not None):
@@ -189,10 +198,22 @@ class SequenceParallelModel:
         context = self._build_context(part, inputs, tag, weight, check)
         loss = self._make_loss(part, inputs, context)
         with self.memory.in_forward(inputs), self._running(part, context, loss, check):
-            adapted_forward, adapters = self._adapters.for_call(part, forward)
-            with adapters:
-                output = adapted_forward(**inputs)
+            output = self._call_adapted(part, forward, inputs)
         return self._finish(part, forward, loss, output)
+
+    @torch.compiler.disable(recursive=False)
+    def _body_on_slice(self, part: "PreTrainedModel", forward: Callable, tag: BatchTag, inputs: dict) -> Any:
+        """A part without a head, and so without a loss."""
+        check = self._prepare()
+        context = self._build_context(part, inputs, tag, None, check)
+        with self.memory.in_forward({}), self._running(part, context, self._make_loss(part, {}, context), check):
+            return self._call_adapted(part, forward, inputs)
+
+    @torch.compiler.disable(recursive=False)
+    def _call_adapted(self, part: "PreTrainedModel", forward: Callable, inputs: dict) -> Any:
+        adapted_forward, adapters = self._adapters.for_call(part, forward)
+        with adapters:
+            return adapted_forward(**inputs)
 
     @torch.compiler.disable
     def _prepare(self) -> refusals.AttentionCheck | None:
@@ -255,6 +276,8 @@ class SequenceParallelModel:
 
     def is_slice(self, part: "PreTrainedModel", inputs: Mapping, *, weight: torch.Tensor | None) -> bool:
         """Whether `inputs` are one. Raises for a training batch that should be, but is not from the loader."""
+        if self._whole is not None:
+            return False
         tag = tag_in(inputs)
         if (tag and tag.group) or weight is not None or context_of(inputs.get("position_ids")):
             return True
@@ -310,8 +333,8 @@ class SequenceParallelModel:
     def _traced(self, part: "PreTrainedModel", forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """In the place of _forward under torch.compile(fullgraph=True)."""
         inputs = {**dict(zip(self._parameters[part], args, strict=False)), **kwargs}
-        if self._loss is not None or self.settings.group is None:
-            # Only a part of the model is compiled, or only the loss is weighted. Both need the host.
+        if self._loss is not None or self.settings.group is None or self._whole is not None:
+            # Only a part of the model is compiled, only the loss is weighted, or the batch is whole. All need the host.
             return self._forward(part, forward, *args, **kwargs)
         if (self._is_unsliced or fullgraph.TRACE.group is not None or tokens_of(inputs) is None
                 or not self.is_slice(part, inputs, weight=inputs.get(LOSS_WEIGHT))):

@@ -83,12 +83,17 @@ class _Values:
 
     def end_forward(self) -> None:
         self.in_forward = False
-        # A script may read logits after the optimizer has changed the head. A gathered copy does not change.
-        for index, param in enumerate(self._call.params if self._tensors else (), 1):
-            sharded: Any = param
-            if param.requires_grad and not (is_zero_param(param)
-                                            and dist.get_world_size(sharded.ds_process_group) > 1):
-                self._tensors[index] = self._tensors[index].clone()
+        if self._tensors:
+            self._tensors[1:] = lasting_weights(self._call, self._tensors[1:])
+
+
+def lasting_weights(call: TiledCall, weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A script may read logits after the optimizer has changed the head. A gathered copy does not change."""
+
+    def changes(param: Any) -> bool:
+        return param.requires_grad and not (is_zero_param(param) and dist.get_world_size(param.ds_process_group) > 1)
+
+    return [weight.clone() if changes(param) else weight for param, weight in zip(call.params, weights, strict=True)]
 
 
 class LazyLogits(torch.Tensor):

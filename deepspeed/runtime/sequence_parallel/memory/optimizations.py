@@ -51,7 +51,10 @@ class MemoryOptimizations:
         if self.offload is not None:
             self.offload.wrap()
         # Without labels, the logits are what the caller is after.
-        return self.lazy_logits() if self._tiled_loss and inputs.get("labels") is not None else nullcontext()
+        return self.lazy_logits_if_tiled() if inputs.get("labels") is not None else nullcontext()
+
+    def lazy_logits_if_tiled(self) -> AbstractContextManager:
+        return self.lazy_logits() if self._tiled_loss else nullcontext()
 
     @torch.compiler.disable
     def lazy_logits(self) -> AbstractContextManager:

@@ -70,10 +70,15 @@ def _on_labelled_tokens(recipe: LogitsRecipe, labels_Bs: torch.Tensor,
     project = recipe.call.function
 
     def on_tile(hidden_1TD: torch.Tensor, labels_1T: torch.Tensor) -> torch.Tensor:
-        ignored_1T = labels_1T == ignore_index
-        return _LogProb.apply(project(hidden_1TD), labels_1T.masked_fill(ignored_1T, 0)).masked_fill(ignored_1T, 0)
+        return tile_log_probs(project(hidden_1TD), labels_1T, ignore_index)
 
     return recipe.call.of(on_tile, hidden_ND), [hidden_ND[None], labels_N[None], *recipe.weights], indices_N, count
+
+
+def tile_log_probs(logits_1TV: torch.Tensor, labels_1T: torch.Tensor, ignore_index: int) -> torch.Tensor:
+    """In float32, and 0 where there is no label."""
+    ignored_1T = labels_1T == ignore_index
+    return _LogProb.apply(logits_1TV, labels_1T.masked_fill(ignored_1T, 0)).masked_fill(ignored_1T, 0)
 
 
 class _LogProb(torch.autograd.Function):

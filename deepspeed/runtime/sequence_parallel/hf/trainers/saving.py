@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Trainer.save_model under ZeRO-3, through the export that streams the weights. It needs no sequence parallelism."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from deepspeed.runtime.hf_internals import saving
+from deepspeed.utils.method_patching import MethodPatch
+from deepspeed.utils.patching import Patch
+
+
+def stream_saves(trainer: Any) -> None:
+    MethodPatch(trainer, "save_model", functools.partial(_save_model, trainer))
+
+
+def _can_stream(trainer: Any) -> bool:
+    """A script's own way to save expects the state dict, and the export writes on one node."""
+    engine = trainer.deepspeed
+    if engine is None or not engine.zero_optimization_partition_weights() or trainer.args.save_on_each_node:
+        return False
+    is_stock = all(method.__module__ == "transformers.trainer" for method in (type(trainer).save_model, trainer._save))
+    is_split = max(engine.mp_world_size, engine.autotp_size()) > 1 or engine.has_moe_layers
+    return is_stock and not is_split and saving.is_exportable(trainer.model)
+
+
+def _save_model(trainer: Any, original: Callable, output_dir: str | None = None, _internal_call: bool = False, **others:
+                object) -> None:
+    if others or not _can_stream(trainer):
+        return original(output_dir, _internal_call, **others)
+    engine, args = trainer.deepspeed, trainer.args
+    folder = args.output_dir if output_dir is None else output_dir
+    engine.save_pretrained(folder)
+    if args.should_save:
+        # For the tokenizer and the arguments.
+        with Patch(vars(trainer.model), save_pretrained=lambda *_, **__: None):
+            trainer._save(folder, state_dict={})
+    if not engine.zero_gather_16bit_weights_on_model_save() and (args.save_only_model or not _internal_call):
+        # Trainer writes this in the place of the weights, and scripts go on to convert it.
+        engine.save_checkpoint(folder)
+    if args.push_to_hub and not _internal_call:
+        trainer.push_to_hub(commit_message="Model save", revision=getattr(args, "hub_revision", None))

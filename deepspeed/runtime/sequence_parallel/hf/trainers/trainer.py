@@ -1,0 +1,165 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""A Trainer for which each sequence-parallel group is one process. Its own code then computes every loss."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from deepspeed.runtime.config_input import read_config
+from deepspeed.runtime.constants import TRAIN_BATCH_SIZE
+from deepspeed.runtime.hf_internals import callers
+from deepspeed.runtime.hf_internals.names import missing_name_error
+from deepspeed.utils.method_patching import MethodPatch
+from deepspeed.utils.patching import Patch
+
+from ...data.whole_loader import Round, round_of
+from . import trl
+from .accelerator import AcceleratorRun
+from .loader import ReplicaLoader
+
+
+def is_written_for_slices(trainer: Any) -> bool:
+    """Whether a script's own methods expect the batches that accelerate's ParallelismConfig gives them."""
+    return callers.mentions(callers.own_methods(trainer), {"shift_labels", "sequence_parallel_loss", "sp_size"})
+
+
+class TrainerHooks:
+    """They are on `trainer` from when this is made until `run.remove()`. `config` is its DeepSpeed config."""
+
+    def __init__(self, trainer: Any, run: AcceleratorRun, config: dict) -> None:
+        self._trainer, self._run = trainer, run
+        # By id, for the batches that were read ahead for one optimizer step.
+        self._rounds: dict[int, Round | None] = {}
+        hooks = dict(get_train_dataloader=self._train_loader,
+                     get_eval_dataloader=self._loader,
+                     get_test_dataloader=self._loader,
+                     _get_train_sampler=self._with_replica_arguments,
+                     get_total_train_batch_size=self._with_replica_arguments,
+                     get_batch_samples=self._batch_samples,
+                     training_step=self._training_step,
+                     prediction_step=self._prediction_step,
+                     compute_loss=self._compute_loss,
+                     floating_point_ops=self._operations,
+                     _maybe_log_save_evaluate=self._between_batches)
+        for name, hook in hooks.items():
+            if hasattr(trainer, name):
+                run.handles.add(MethodPatch(trainer, name, hook))
+            elif name != "get_total_train_batch_size":
+                raise missing_name_error(f"Trainer.{name} for {run.owner} under sequence parallelism")
+        options = getattr(trainer.gather_function, "keywords", {})
+        # Trainer has bound the method of the Accelerator's own class.
+        gather = functools.partial(trainer.accelerator.gather_for_metrics, **options)
+        run.handles.add(Patch(trainer, gather_function=gather).install())
+        self._count_replicas_in(config)
+        trl.adopt(trainer, run)
+
+    def _count_replicas_in(self, config: dict) -> None:
+        """transformers has filled in "auto", or checked a number, for a batch on every rank."""
+        args, run = self._trainer.args, self._run
+        size = args.per_device_train_batch_size * args.gradient_accumulation_steps * run.replicas.count
+        given = read_config(args.deepspeed).get(TRAIN_BATCH_SIZE, "auto") if args.deepspeed else "auto"
+        # With ParallelismConfig, accelerate overwrites even a number.
+        if config.get(TRAIN_BATCH_SIZE) == size * run.replicas.size and (given == "auto" or run.parallelism):
+            run.handles.add(Patch(config, **{TRAIN_BATCH_SIZE: size}).install())
+        else:
+            mismatches = self._trainer.accelerator.state.deepspeed_plugin.hf_ds_config.mismatches
+            mismatches[:] = [text for text in mismatches if f" {TRAIN_BATCH_SIZE}={size} " not in text]
+
+    def _train_loader(self, get_loader: Callable) -> Any:
+        if self._run.parallelism is not None and is_written_for_slices(self._trainer):
+            # The script has set a method since the Trainer was made.
+            self._run.remove()
+            self._trainer.model_accepts_loss_kwargs = False
+            return get_loader()
+        return self._loader(get_loader)
+
+    def _loader(self, get_loader: Callable, /, *args: object, **kwargs: object) -> Any:
+        accelerator = self._trainer.accelerator
+        self._run.in_batch, before = False, len(accelerator._dataloaders)
+        loader = get_loader(*args, **kwargs)
+        if isinstance(loader, ReplicaLoader) or len(accelerator._dataloaders) > before:
+            return loader
+        self._run.activate()
+        return ReplicaLoader.in_turns(loader, accelerator, self._run)
+
+    def _with_replica_arguments(self, method: Callable, /, *args: object, **kwargs: object) -> Any:
+        """args.world_size and args.process_index count replicas. Elsewhere they name files, and must count ranks."""
+        arguments, replicas = self._trainer.args, self._run.replicas
+        state = _StateView(arguments.distributed_state, num_processes=replicas.count, process_index=replicas.index)
+        with Patch(vars(arguments), distributed_state=state):
+            return method(*args, **kwargs)
+
+    def _batch_samples(self, get_samples: Callable, batches: Iterator, /, *args: object, **kwargs: object) -> Any:
+
+        def noted(batch: object) -> object:
+            self._rounds[id(batch)] = self._run.round
+            return batch
+
+        self._rounds.clear()
+        self._run.in_batch = False
+        return get_samples(map(noted, batches), *args, **kwargs)
+
+    def _training_step(self, step: Callable, model: object, inputs: object, num_items_in_batch: object = None) -> Any:
+        trainer, run = self._trainer, self._run
+        run.round = self._rounds.get(id(inputs)) or round_of(inputs)
+        if (is_scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is None:
+            is_scaled = trainer.compute_loss_func is not None or (trainer.model_accepts_loss_kwargs
+                                                                  and num_items_in_batch is not None)
+        run.loss_is_share = is_scaled
+        # A resume restores each rank's own state after the loader has shared one.
+        run.replicas.share_random_state()
+        with self._step():
+            loss = step(model, inputs, num_items_in_batch)
+        return torch.zeros_like(loss) if run.round is not None and run.round.is_filler else run.weighted(loss)
+
+    def _prediction_step(self, step: Callable, /, *args: object, **kwargs: object) -> Any:
+        with self._step():
+            return step(*args, **kwargs)
+
+    def _step(self) -> ExitStack:
+        """The libraries' own gather functions count replicas in it too."""
+        from accelerate.utils import operations
+
+        run, gathers = self._run, dict(_gpu_gather=self._run.gather, _gpu_gather_object=self._run.gather_object)
+        if missing := [name for name in gathers if not hasattr(operations, name)]:
+            raise RuntimeError(f"{run.owner} needs accelerate.utils.operations.{missing[0]} under sequence parallelism, "
+                               "which this accelerate does not have. Install accelerate 1.16.")
+        run.activate()
+        run.in_batch = True
+        with ExitStack() as stack:
+            stack.enter_context(Patch(run, in_step=True))
+            stack.enter_context(Patch(operations, **gathers))
+            stack.enter_context(trl.without_logit_kernels())
+            return stack.pop_all()
+
+    def _compute_loss(self, compute: Callable, /, *args: object, **kwargs: object) -> Any:
+        result, run = compute(*args, **kwargs), self._run
+        is_share = kwargs.get("num_items_in_batch") is not None and self._trainer.args.average_tokens_across_devices
+        if self._trainer.model.training or not is_share or run.round is None or not run.round.is_uneven:
+            return result
+        # Evaluation weights each replica's loss by its samples, which is right only for the loss of the whole round.
+        loss = run.gather(result[0] if isinstance(result, tuple) else result).sum() / run.replicas.count
+        return (loss, *result[1:]) if isinstance(result, tuple) else loss
+
+    def _operations(self, count: Callable, inputs: object) -> float:
+        """Trainer adds up those of all ranks."""
+        run = self._run
+        return 0 if run.round is not None and run.round.is_filler else count(inputs) / run.replicas.size
+
+    def _between_batches(self, method: Callable, /, *args: object, **kwargs: object) -> Any:
+        self._run.in_batch = False
+        return method(*args, **kwargs)
+
+
+class _StateView:
+
+    def __init__(self, state: object, **own: object) -> None:
+        vars(self).update(own, _state=state)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)

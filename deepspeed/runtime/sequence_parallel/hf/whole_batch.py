@@ -1,0 +1,215 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""A model whose caller gives every rank of the group the same whole batch, and knows nothing of slices.
+
+The model's body gets this rank's slice, and its hidden states come out as WholeTensors. So the head and the loss,
+whoever wrote them, run as they would on one device.
+"""
+
+import functools
+import zlib
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals import models
+from deepspeed.utils.method_patching import MethodPatch
+
+from ..context import SliceLayout
+from ..data.batch import own_part
+from ..data.inputs import as_padding
+from ..data.keys import tokens_of
+from ..data.messages import gather_messages
+from ..data.replicas import Replicas
+from ..data.tags import BatchTag
+from ..data.whole_loader import Round, round_of
+from ..memory.lazy_logits import lasting_weights, recipe_of
+from ..whole.formulas import Source
+from ..whole.reductions import from_own_vectors, own_vectors
+from ..whole.tensor import Rows, WholeTensor, is_pooled, rows_of
+from ..whole.tokens import Tokens
+from .fused_heads import on_own_tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+# What a multimodal body computes from the whole sequence's media, on every rank.
+_WHOLE_OUTPUTS = ("image_", "video_", "audio_", "rope_deltas")
+
+
+@dataclass(eq=False)
+class ReplicaRun:
+    """What the models of a Trainer or an Accelerator need to know about it.
+
+    Attributes:
+        round: that of the batch at hand.
+        in_step: all ranks are in a Trainer's training or prediction step.
+        loss_is_share: the loss is divided by the labels of all replicas, and so is no mean over this one's samples.
+    """
+    replicas: Replicas
+    owner: str
+    round: Round | None = None
+    in_step: bool = False
+    loss_is_share: bool = False
+
+
+class WholeBatchForward:
+    """Takes the calls of the models on `path`, which leads from the model to its backbone.
+
+    Args:
+        on_slice: runs a part's forward on a slice, given the part, the forward, a BatchTag and the inputs.
+        unsliced: calls a function without sequence parallelism.
+        lazy_head: gives the block in which the model's head returns lazy logits.
+    """
+
+    def __init__(self, run: ReplicaRun, path: list["PreTrainedModel"], on_slice: Callable, unsliced: Callable,
+                 lazy_head: Callable) -> None:
+        self.run, self._path, self._on_slice, self._unsliced, self._lazy_head = run, path, on_slice, unsliced, lazy_head
+        # The outermost part without a head. A multimodal model's makes masks, and must be on the slice for that.
+        self._bodies = [part for part in path[1:] if not part.can_generate()] or path[-1:]
+        # Ends with the outermost forward, if one is running.
+        self._scope: ExitStack | None = None
+        self._is_from_loader = False
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, part: "PreTrainedModel", forward: Callable, args: tuple, kwargs: dict, inputs: dict) -> Any:
+        """`inputs` has `args` and `kwargs` by name."""
+        if self._scope is not None:
+            return self._body(part, forward, inputs) if part in self._bodies else forward(*args, **kwargs)
+        with self._begin(inputs):
+            return _with_pooled_values(self(part, forward, args, kwargs, inputs))
+
+    @torch.compiler.disable
+    def _begin(self, inputs: dict) -> ExitStack:
+        found = round_of(inputs)
+        self._is_from_loader = found is not None
+        if not self.run.in_step:
+            self.run.round = found or self.run.round
+            if torch.is_grad_enabled():
+                self.run.loss_is_share = inputs.get("num_items_in_batch") is not None
+        self._scope = ExitStack()
+        self._scope.callback(setattr, self, "_scope", None)
+        return self._scope
+
+    @torch.compiler.disable(recursive=False)
+    def _body(self, part: "PreTrainedModel", forward: Callable, inputs: dict) -> Any:
+        if not self._can_slice(part, inputs):
+            return self._unsliced(forward, **inputs)
+        tokens, tag, own = self._slice(inputs)
+        output = self._as_whole(part, self._on_slice(part, forward, tag, own), tokens, tokens_of(inputs).shape[1])
+        as_dict = inputs.get("return_dict")
+        return output if (getattr(part.config, "return_dict", True) if as_dict is None else as_dict) else output.to_tuple()
+
+    @torch.compiler.disable
+    def _can_slice(self, part: "PreTrainedModel", inputs: dict) -> bool:
+        """Otherwise each rank runs its own inputs whole. A collective, unless this rank may be alone in the call."""
+        if (tokens := tokens_of(inputs)) is None:
+            raise ValueError(f"Call a sequence-parallel {type(part).__name__} with input_ids or inputs_embeds.")
+        if (cache := models.cache_in(inputs)) is not None:
+            if getattr(cache, "ds_is_of_a_slice", False):
+                raise ValueError("This cache holds one rank's slice of the sequence. Use generate, or pass an empty "
+                                 "cache to the first forward, which then runs without sequence parallelism.")
+            return False
+        trains = torch.is_grad_enabled() and part.training
+        if not (trains or self.run.in_step or self._is_from_loader):
+            return False
+        parts = [tokens if tokens.ndim == 2 else tokens[..., 0].float(), *map(inputs.get, ("attention_mask", "position_ids"))]
+        checksum = torch.tensor([_checksum(value) for value in parts], device="cpu")
+        checksums = gather_messages(checksum, self.run.replicas.group, tokens.device)
+        if is_same := all(torch.equal(theirs, checksum) for theirs in checksums):
+            is_unnumbered = inputs.get("position_ids") is None and models.numbers_tokens_itself(self._path[-1], padded=True)
+            return trains or not is_unnumbered
+        if trains:
+            raise ValueError(
+                f"The ranks of a sequence-parallel group gave the model different batches, under {self.run.owner}. "
+                "Take batches from a loader that accelerator.prepare has returned, and change them alike on all ranks, "
+                "or wrap each rank's own loader in engine.shard_loader.")
+        return is_same
+
+    @torch.compiler.disable
+    def _slice(self, inputs: dict) -> tuple[Tokens, BatchTag, dict]:
+        group, mask = self.run.replicas.group, inputs.get("attention_mask")
+        rank, size, batch_size = dist.get_rank(group), dist.get_world_size(group), len(tokens_of(inputs))
+        pattern = "causal" if models.is_causal(self._path[-1]) else "all"
+        is_square = torch.is_tensor(mask) and mask.ndim == 4
+        whole = {**inputs, "attention_mask": as_padding(mask, batch_size, pattern)} if is_square else inputs
+        own, made = own_part(whole, rank, size)
+        length = tokens_of(own).shape[1]
+        if is_square:
+            # In four dimensions again, since such a mask takes the place of the model's windows.
+            square = own["attention_mask"].bool()[:, None, None].expand(-1, 1, length, -1)
+            own["attention_mask"] = square.tril() if pattern == "causal" else square
+        is_filler = self.run.round is not None and self.run.round.is_filler
+        tokens = Tokens(group, SliceLayout(rank, size, length * size), batch_size, is_filler, in_forward=True)
+        return tokens, BatchTag(group, own, made), {**own, "return_dict": True}
+
+    @torch.compiler.disable
+    def _as_whole(self, part: "PreTrainedModel", output: Any, tokens: Tokens, length: int) -> Any:
+        assert self._scope is not None
+        self._scope.callback(setattr, tokens, "in_forward", False)
+        numbers_BS, own_shape = tokens.numbers(length), (tokens.batch_size, tokens.layout.slice_length)
+
+        def as_whole(key: str, tensor: torch.Tensor) -> torch.Tensor:
+            if key.startswith(_WHOLE_OUTPUTS):
+                return tensor
+            if key == "pooler_output" and not models.is_causal(self._path[-1]):
+                # An encoder pools its first token. Every rank keeps its graph, so that all reduce the same gradients.
+                return tokens.sum_over_ranks(tensor * (tokens.layout.rank == 0))
+            is_flat = tensor.ndim == 2 and len(tensor) == own_shape[0] * own_shape[1]
+            if not (is_flat or (tensor.ndim == 3 and tensor.shape[:2] == own_shape)):
+                raise ValueError(f"{type(part).__name__} computes {key} from each rank's slice, and it is not one "
+                                 "vector for each token. Turn that output off, or train without sequence parallelism.")
+            vectors = tensor.flatten(0, -2)
+            numbers = numbers_BS.flatten() if is_flat else numbers_BS
+            rows = Rows(tokens, Source(vectors, vectors.new_zeros((1, vectors.shape[1]))), numbers, numbers.ndim)
+            return rows.values() if key == "router_logits" else WholeTensor.of(rows)
+
+        if (cache := models.cache_in(output)) is not None:
+            cache.ds_is_of_a_slice = True
+        for key in list(output):
+            if output[key] is not cache:
+                output[key] = tree_map_only(torch.Tensor, functools.partial(as_whole, key), output[key])
+        if isinstance(head := self._path[0].get_output_embeddings(), nn.Module):
+            self._scope.enter_context(self._lazy_head())
+            self._scope.enter_context(MethodPatch(head, "forward", _head_forward))
+        self._scope.enter_context(on_own_tokens())
+        return output
+
+
+@torch.compiler.disable
+def _head_forward(forward: Callable, /, *args: Any, **kwargs: object) -> Any:
+    rows = rows_of(args[0]) if len(args) == 1 and not kwargs else None
+    if rows is None or (hidden_ND := own_vectors(rows)) is None:
+        return forward(*args, **kwargs)
+    logits = forward(hidden_ND.unflatten(0, (rows.tokens.batch_size, -1)))
+    if (recipe := recipe_of(logits)) is None:
+        return from_own_vectors(rows, logits.flatten(0, 1))
+    source = Source(recipe.hidden_BSD.flatten(0, 1), recipe.sample[0], recipe.call,
+                    tuple(lasting_weights(recipe.call, recipe.weights)))
+    return WholeTensor.of(rows._replace(formula=source, family=None))
+
+
+@torch.compiler.disable
+def _with_pooled_values(output: Any) -> Any:
+    """These are small, and one rank may then read them alone."""
+
+    def settled(value: object) -> object:
+        return rows.values() if (rows := rows_of(value)) is not None and is_pooled(rows) else value
+
+    for key in list(output) if isinstance(output, MutableMapping) else ():
+        output[key] = settled(output[key])
+    return tuple(map(settled, output)) if type(output) is tuple else output
+
+
+def _checksum(value: object) -> int:
+    if isinstance(value, Mapping) or not torch.is_tensor(value):
+        return 0
+    data = (value if value.ndim < 4 else value[:, 0, -1]).detach().cpu().contiguous()
+    return zlib.crc32(data.view(-1).view(torch.uint8).numpy(), zlib.crc32(repr(value.shape).encode()))
