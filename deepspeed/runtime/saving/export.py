@@ -38,13 +38,14 @@ _OPERATION = "save_pretrained"
 _KNOWN = ("max_shard_size", "save_original_format", "is_main_process", "save_function", "safe_serialization")
 
 
-def save_pretrained(engine: "DeepSpeedEngine", folder: str | os.PathLike, args: tuple, options: dict) -> None:
+def save_pretrained(engine: "DeepSpeedEngine", folder: str | os.PathLike, args: tuple, options: dict, *, single_name: bool = False) -> None:
     """Write a Hugging Face folder. A collective if the model is sharded; otherwise rank 0 may call it alone.
 
     What this cannot take goes to the model's own method, as in 0.20.3, if that would write whole weights.
 
     Args:
         args, options: the other arguments of engine.save_pretrained.
+        single_name: weights that fit one file go to model.safetensors, with no index.
 
     Raises:
         TypeError: an argument cannot be passed on for a sharded or merged model.
@@ -75,6 +76,8 @@ def save_pretrained(engine: "DeepSpeedEngine", folder: str | os.PathLike, args: 
             _save_adapter(model, stage, Path(folder), sharded, errors)
         else:
             _save_model(model, stage, Path(folder), max_bytes, original_format, errors)
+            if single_name and dist.get_rank() == 0:
+                publishing.use_single_name(Path(folder))
 
 
 def save_weights_file(engine: "DeepSpeedEngine", folder: str, name: str, exclude_frozen_parameters: bool) -> None:

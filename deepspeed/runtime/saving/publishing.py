@@ -47,6 +47,14 @@ def publish_model(stage: Path, folder: Path, shards: list[SafetensorsFile]) -> N
         (folder / name).unlink(missing_ok=True)
 
 
+def use_single_name(folder: Path) -> None:
+    """Give weights that fit one file the name that transformers does. from_pretrained prefers it to the index."""
+    names = set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values())
+    if len(names) == 1:
+        files.move(folder / names.pop(), folder / _SINGLE)
+        (folder / _INDEX).unlink()
+
+
 def publish_adapter(stage: Path, folder: Path) -> None:
     """Move the adapter's files from `stage` into `folder`, each config after its weights. One rank calls it."""
     for path in sorted(files.files_under(stage), key=lambda path: path.name == ADAPTER_CONFIG):

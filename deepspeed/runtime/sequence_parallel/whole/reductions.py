@@ -165,13 +165,14 @@ def from_own_vectors(rows: Rows, vectors_NK: torch.Tensor) -> torch.Tensor:
     return WholeTensor.of(Rows(rows.tokens, source, rows.numbers, rows.axis))
 
 
-def _layer(function: Callable, rows: Rows, *args: Any, **kwargs: Any) -> Any:
+def _layer(name: str, rows: Rows, *args: Any, **kwargs: Any) -> Any:
     """A layer of a head runs at once, since ZeRO-3 is about to release its weights."""
-    is_per_token = function is not functional.layer_norm or len(args[0]) == 1
+    is_per_token = name != "layer_norm" or len(args[0]) == 1
     is_few = rows.numbers.numel() <= rows.tokens.batch_size
     if is_few or not is_per_token or kwargs.get("inplace") or (vectors_NK := own_vectors(rows)) is None:
         return NotImplemented
-    result = function(vectors_NK, *args, **kwargs)
+    # Looked up now, since ZeRO-3 has a linear of its own.
+    result = getattr(functional, name)(vectors_NK, *args, **kwargs)
     return from_own_vectors(rows, result) if result.ndim == 2 else NotImplemented
 
 
@@ -180,8 +181,8 @@ WholeTensor.reductions.update(
         function.__name__: functools.partial(_reduce, function)
         for function in (torch.sum, torch.mean, torch.logsumexp, torch.amax, torch.amin, torch.argmax, torch.argmin)
     } | {
-        function.__name__: functools.partial(_layer, function)
-        for function in (functional.linear, functional.layer_norm, functional.dropout)
+        name: functools.partial(_layer, name)
+        for name in ("linear", "layer_norm", "dropout")
     },
     gather=_gather,
     take_along_dim=_take_along_dim,

@@ -165,6 +165,9 @@ class WholeTensor(DeferredOutput):
             cls, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with torch._C.DisableTorchFunctionSubclass():
+            # In inference mode no autograd has taken operators such as reshape apart.
+            if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
             if name.startswith("new_"):
                 return func(args[0]._memory.formula.sample, *args[1:], **kwargs)
             if (result := _deferred(func, args, kwargs)) is not None:
@@ -270,15 +273,17 @@ def _aligned(tensor: torch.Tensor, rows: Rows, shape: torch.Size) -> Formula | t
         return own.formula if own is not None and is_alike and torch.equal(own.numbers, rows.numbers) else None
     if tensor.ndim == 0 and not tensor.requires_grad:
         return tensor.clone()
+    sizes = list(shape)
+    sizes[rows.axis] = ([1] * (len(shape) - tensor.ndim) + list(tensor.shape))[rows.axis]
+    if tensor.numel() == sizes[rows.axis] and not tensor.requires_grad:
+        return tensor.reshape(1, -1).clone()
     numbers_N = rows.numbers.flatten()
     order_N = torch.arange(len(numbers_N), device="cpu")
     places = numbers_N.new_zeros(rows.tokens.count).index_copy_(0, numbers_N, order_N)
     if not torch.equal(places[numbers_N], order_N):
         return None
-    sizes = list(shape)
-    sizes[rows.axis] = ([1] * (len(shape) - tensor.ndim) + list(tensor.shape))[rows.axis]
     sample = rows.formula.sample.new_zeros((1, sizes[rows.axis]), dtype=tensor.dtype)
-    is_small = not tensor.requires_grad and tensor.numel() <= max(rows.tokens.count, shape[rows.axis])
+    is_small = not tensor.requires_grad and tensor.numel() <= rows.tokens.count
     operand = Operand(tensor.clone() if is_small else tensor, tuple(sizes), rows.axis, places, sample,
                       None if is_small or tensor.is_inference() else tensor._version)
     # A tensor without dimensions does not widen the result's dtype.

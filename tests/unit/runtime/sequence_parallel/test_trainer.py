@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The real Trainer, with ParallelismConfig(sp_backend="deepspeed") under ZeRO-3."""
+"""The real Trainer under sequence parallelism, against the same Trainer in one plain process."""
 
 import os
 
@@ -9,23 +9,21 @@ import peft
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig
-from accelerate.utils import DeepSpeedSequenceParallelConfig
-from transformers.integrations import is_deepspeed_zero3_enabled
+from torch.nn.functional import cross_entropy
 
 from deepspeed import comm as dist
-from deepspeed import sequence_parallel_loss, zero
+from deepspeed import sequence_parallel_log_probs, sequence_parallel_loss
 from unit.common import DistributedTest
-from unit.oracle import (Step, assert_same_update, device, engine_config, plain_step, random_batch, saved, tiny_model,
-                         token_mean, whole_weights)
-from unit.util import TensorsMade, let_accelerate_see_the_ranks
+from unit.oracle import assert_same_update, device, plain_step, tiny_model, whole_weights
+from unit.util import TensorsMade
+from unit.versions import since
 
-LR = 0.1
+from .trainers import (LR, ROUTES, alone, arguments, check, forget_accelerate, model_folder, moved, token_lists,
+                       tokenizer, with_known_values, with_lora)
 
 
-def samples(count):
-    batches = [random_batch(number, length=9 + number) for number in range(count)]
-    return [dict(input_ids=batch["input_ids"][0].tolist(), labels=batch["labels"][0].tolist()) for batch in batches]
+def samples(count, **options):
+    return [dict(input_ids=ids) for ids in token_lists(count, **options)]
 
 
 def collate(rows):
@@ -36,172 +34,392 @@ def collate(rows):
     return dict(input_ids=ids.clamp(min=0), labels=ids.masked_fill(mask.cumsum(1) <= 1, -100), attention_mask=mask)
 
 
-def on_device(batch):
-    return {key: tensor.to(device()) for key, tensor in batch.items()}
+class Stream(torch.utils.data.IterableDataset):
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
 
 
-def with_lora(model):
-    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM"))
-    # Sharded layers draw other random numbers.
-    for number, (_, param) in enumerate(filter(lambda item: item[1].requires_grad, model.named_parameters())):
-        with zero.GatheredParameters(param, modifier_rank=0):
-            param.data.copy_(0.2 * torch.randn(param.shape, generator=torch.Generator().manual_seed(number)))
-    return model
+def maker(folder, dataset=None, kind=transformers.Trainer, change=lambda model: model, args=None, **more):
+    dataset = samples(11) if dataset is None else dataset
+
+    def make(values):
+        given = (args or transformers.TrainingArguments)(**values)
+        model = change(transformers.AutoModelForCausalLM.from_pretrained(folder))
+        return kind(model, given, **dict(data_collator=collate, train_dataset=dataset, eval_dataset=samples(7, seed=1)) | more)
+
+    return make
 
 
-def make_trainer(folder, dataset, lora=False, extra=None, **options):
-    let_accelerate_see_the_ranks()
-    model_folder = folder / "model"
-    if not is_deepspeed_zero3_enabled():
-        saved(tiny_model(), model_folder)
-    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
-    arguments = transformers.TrainingArguments(**{
-        **dict(output_dir=folder / "run",
-               per_device_train_batch_size=2,
-               per_device_eval_batch_size=2,
-               optim="sgd",
-               learning_rate=LR,
-               lr_scheduler_type="constant",
-               max_grad_norm=0.0,
-               save_strategy="no",
-               disable_tqdm=True,
-               train_sampling_strategy="sequential",
-               dataloader_pin_memory=False,
-               num_train_epochs=1),
-        **options
-    },
-                                               parallelism_config=ParallelismConfig(
-                                                   sp_backend="deepspeed",
-                                                   sp_size=2,
-                                                   sp_handler=handler,
-                                                   dp_replicate_size=dist.get_world_size() // 2),
-                                               deepspeed=dict(train_micro_batch_size_per_gpu="auto",
-                                                              gradient_accumulation_steps="auto",
-                                                              gradient_clipping="auto",
-                                                              zero_allow_untested_optimizer=True,
-                                                              **(extra or {}),
-                                                              zero_optimization=dict(
-                                                                  stage=3,
-                                                                  reduce_bucket_size=5000,
-                                                                  stage3_param_persistence_threshold=0)))
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder)
-    assert model.lm_head.weight.numel() == 0
-    return transformers.Trainer(model=with_lora(model) if lora else model,
-                                args=arguments,
-                                train_dataset=dataset,
-                                eval_dataset=dataset,
-                                data_collator=collate)
+def squared_loss(outputs, labels, num_items_in_batch):
+    losses = cross_entropy(outputs.logits[:, :-1].transpose(1, 2), labels[:, 1:], reduction="none")
+    return losses.square().sum() / num_items_in_batch / 10
 
 
-def moved(before, model):
-    return Step([], {name: before[name] - after for name, after in whole_weights(model).items()}, None)
+class OwnLoss(transformers.Trainer):
+    """A mean over sequences, with a penalty on the hidden states, a penalty on a weight, and a random factor."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs, output_hidden_states=True)
+        losses = cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none").sum(1) / 10
+        size = (outputs.hidden_states[1].square().mean(-1) * inputs["attention_mask"]).sum(1)
+        return (losses + size / 100).mean() * torch.rand(()).item() + self.model.model.norm.weight.square().sum() / 100
 
 
-def plain_run(model, windows):
-    """Trainer weighs each micro-batch the same."""
-    before = whole_weights(model)
-    for window in windows:
-        plain_step(model, [on_device(collate(rows)) for rows in window], lr=LR)
-    return moved(before, model)
+class TestTraining(DistributedTest):
 
+    @pytest.mark.parametrize("route", ROUTES)
+    def test_two_epochs_with_a_short_last_batch(self, tmp_path, route):
+        check(tmp_path,
+              maker(model_folder(tmp_path)),
+              route,
+              num_train_epochs=2,
+              warmup_steps=2,
+              eval_strategy="epoch",
+              gradient_checkpointing=True,
+              include_num_input_tokens_seen=True)
 
-def pairs(dataset):
-    return [dataset[start:start + 2] for start in range(0, len(dataset), 2)]
+    @pytest.mark.parametrize("stage", [0, 1, 2])
+    def test_other_stages_with_clipping(self, tmp_path, stage):
+        check(tmp_path, maker(model_folder(tmp_path)), stage=stage, max_grad_norm=0.5)
 
+    def test_lora(self, tmp_path):
+        check(tmp_path, maker(model_folder(tmp_path), change=with_lora), eval_strategy="epoch", label_names=["labels"])
 
-class TestTrainer(DistributedTest):
-
-    @pytest.mark.parametrize("lora, checkpointing", [(False, True), (True, False)])
-    def test_two_epochs_and_evaluation(self, tmp_path, lora, checkpointing):
-        dataset, plain = samples(8), with_lora(tiny_model()) if lora else tiny_model()
-        want = plain_run(plain, [[rows] for rows in pairs(dataset)] * 2)
-        trainer = make_trainer(tmp_path,
-                               dataset,
-                               lora,
-                               num_train_epochs=2,
-                               gradient_checkpointing=checkpointing,
-                               eval_strategy="epoch")
-        before = whole_weights(trainer.model)
-        trainer.train()
-        assert trainer.state.global_step == 8
-        assert_same_update(moved(before, trainer.model), want)
-        losses = [plain(**on_device(collate(rows))).loss.item() for rows in pairs(dataset)]
-        assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 4, rel=1e-4)
-
-    def test_the_blocks_memory_keys(self, tmp_path):
-        plain, block = tiny_model(), dict(size=2, tiled_loss=3, tiled_mlp=4, offload_checkpoints=True)
-        want = plain_run(plain, [pairs(samples(4))])
-        trainer = make_trainer(tmp_path,
-                               samples(4),
-                               extra=dict(sequence_parallel=block),
-                               gradient_accumulation_steps=2)
-        before = whole_weights(trainer.model)
+    @pytest.mark.parametrize("route", ROUTES)
+    @pytest.mark.parametrize("loss", ["stock", "function", "smoothing"])
+    def test_no_loss_holds_more_than_a_tile_of_logits(self, tmp_path, route, loss):
+        make = maker(model_folder(tmp_path), compute_loss_func=squared_loss if loss == "function" else None)
+        options = dict(label_smoothing_factor=0.2 * (loss == "smoothing"), max_steps=1)
+        block = dict(tiled_loss=3, tiled_mlp=4, offload_checkpoints=True)
+        trainer = check(tmp_path, make, route, block=block, **options)
         with TensorsMade() as seen:
-            trainer.train()
-        assert_same_update(moved(before, trainer.model), want)
+            trainer.training_step(trainer.model_wrapped, collate(samples(2)), torch.tensor(9, device=device()))
         assert seen.most_logits() == 3
-        losses = [plain(**on_device(collate(rows))).loss.item() for rows in pairs(samples(4))]
-        assert trainer.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 2, rel=1e-4)
 
-    def test_a_loss_of_the_scripts_own(self, tmp_path):
+    def test_without_the_tiled_loss(self, tmp_path):
+        check(tmp_path, maker(model_folder(tmp_path)), block=dict(tiled_loss=False))
 
-        def compute_loss(model, inputs, **_):
-            labels = inputs["shift_labels"]
-            loss = torch.nn.functional.cross_entropy(model(**inputs).logits.flatten(0, 1), labels.flatten())
-            return sequence_parallel_loss(loss, labels)
+    @pytest.mark.parametrize("route", ROUTES)
+    def test_a_loss_of_the_scripts_own(self, tmp_path, route):
+        check(tmp_path, maker(model_folder(tmp_path), kind=OwnLoss), route, stage=2)
 
-        want = plain_run(tiny_model(), [pairs(samples(4))])
-        trainer = make_trainer(tmp_path, samples(4), gradient_accumulation_steps=2)
-        trainer.compute_loss, before = compute_loss, whole_weights(trainer.model)
-        trainer.train()
-        assert_same_update(moved(before, trainer.model), want)
+    def test_the_forks_own_functions_take_whole_batches(self, tmp_path):
 
-    @pytest.mark.world_size(4)
-    def test_two_replicas_with_accumulation(self, tmp_path):
-        dataset = samples(16)
-        want = plain_run(tiny_model(), [pairs(dataset[:8]), pairs(dataset[8:])])
-        trainer = make_trainer(tmp_path, dataset, gradient_accumulation_steps=2)
-        before = whole_weights(trainer.model)
-        trainer.train()
-        assert_same_update(moved(before, trainer.model), want)
+        class Own(transformers.Trainer):
+
+            def compute_loss(self, model, inputs, **_):
+                if self.deepspeed is None:
+                    return model(**inputs).loss * 2
+                labels = inputs["labels"][:, 1:]
+                mean = -sequence_parallel_log_probs(model, inputs).sum() / (labels != -100).sum()
+                return mean + sequence_parallel_loss(model(**inputs).loss, labels)
+
+        check(tmp_path, maker(model_folder(tmp_path), kind=Own))
+
+    @since("4.53", "packed documents under sdpa")
+    def test_flattened_documents(self, tmp_path):
+
+        def without_cache(model):
+            model.config.use_cache = False
+            return model
+
+        collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+        check(tmp_path, maker(model_folder(tmp_path), change=without_cache, data_collator=collator), eval_strategy="epoch")
+
+    def test_a_collator_that_differs_between_ranks(self, tmp_path):
+
+        def on_rank_0(rows):
+            return collate(rows if torch.distributed.GroupMember.WORLD.rank() == 0 or "RANK" not in os.environ else rows[:1])
+
+        check(tmp_path, maker(model_folder(tmp_path), data_collator=on_rank_0))
+
+    def test_a_stream_of_unequal_batches_that_ends(self, tmp_path):
+        check(tmp_path, maker(model_folder(tmp_path), Stream(samples(7))), max_steps=4, include_num_input_tokens_seen=True)
+
+    @pytest.mark.parametrize("kind, overrides", [
+        ("gemma3_text", dict(final_logit_softcapping=3.0, sliding_window=4, head_dim=8)),
+        ("mixtral", dict(output_router_logits=True, router_aux_loss_coef=0.5, num_local_experts=4)),
+        ("granite", dict(logits_scaling=2.0)),
+    ])
+    def test_other_heads_and_losses(self, tmp_path, kind, overrides):
+        check(tmp_path, maker(model_folder(tmp_path, kind, **overrides)), max_steps=2)
+
+    @pytest.mark.parametrize("kind, head", [("qwen2", "SequenceClassification"), ("qwen2", "TokenClassification"),
+                                            ("bert", "SequenceClassification"), ("bert", "MaskedLM")])
+    @since("5.0", "these heads and encoders with the attention registry")
+    def test_heads_that_do_not_generate(self, tmp_path, kind, head):
+        folder = model_folder(tmp_path, kind, classifier_dropout=0.0, hidden_dropout_prob=0.0,
+                              attention_probs_dropout_prob=0.0)
+
+        def is_new(name, _):
+            return name.startswith(("score", "classifier", "bert.pooler"))
+
+        def label(rows):
+            batch = tokenizer().pad(rows, return_tensors="pt")
+            ids = batch["input_ids"]
+            per_token = (ids if head == "MaskedLM" else ids % 2).masked_fill(ids == 0, -100)
+            return dict(batch, labels=ids[:, 0] % 2 if head == "SequenceClassification" else per_token)
+
+        def make(values):
+            given = transformers.TrainingArguments(**values)
+            model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder)
+            return transformers.Trainer(with_known_values(model, is_new), given, label, samples(7))
+
+        # A key's bias has no gradient but for rounding.
+        def without_key_bias(values):
+            trainer = make(values)
+            for name, param in trainer.model.named_parameters():
+                param.requires_grad_(not name.endswith("key.bias"))
+            return trainer
+
+        check(tmp_path, without_key_bias, max_steps=1, then=lambda trainer: trainer.predict(samples(3)).predictions,
+              gathers=head == "MaskedLM")
 
     @pytest.mark.slow
-    @pytest.mark.parametrize("step", [3, 7])
-    def test_a_resume_in_the_middle_of_a_shuffled_epoch(self, tmp_path, step):
-        options = dict(num_train_epochs=2, train_sampling_strategy="random")
-        whole = make_trainer(tmp_path, samples(12), **options, save_strategy="steps", save_steps=step)
+    def test_torch_compile(self, tmp_path):
+
+        def compiled(model):
+            if "RANK" in os.environ:
+                model.compile(backend="aot_eager")
+            return model
+
+        check(tmp_path, maker(model_folder(tmp_path), change=compiled), max_steps=2, stage=2)
+
+
+class TestSeveralReplicas(DistributedTest):
+    """The plain run's batch is that of all replicas."""
+    world_size = 4
+
+    @pytest.mark.parametrize("count, route", [(9, "block"), (15, "block"), pytest.param(14, "accelerate", marks=ROUTES[1].marks)])
+    def test_no_sample_is_lost_or_repeated(self, tmp_path, count, route):
+        check(tmp_path,
+              maker(model_folder(tmp_path), samples(count)),
+              route,
+              eval_strategy="epoch",
+              include_num_input_tokens_seen="non_padding",
+              then=lambda trainer: trainer.predict(samples(5)).label_ids[:, 0].shape,
+              gathers=True,
+              ignored=["total_flos"])
+
+    @pytest.mark.parametrize("count", [9, 11])
+    def test_a_mean_over_samples(self, tmp_path, count):
+
+        class Mean(transformers.Trainer):
+
+            def compute_loss(self, model, inputs, **_):
+                self.model_accepts_loss_kwargs = False
+                labels = inputs.pop("labels")[:, 1:]
+                losses = cross_entropy(model(**inputs).logits[:, :-1].mT, labels, reduction="none")
+                return (losses.sum(1) / (labels != -100).sum(1)).mean()
+
+        def make(values):
+            trainer = maker(model_folder_, samples(count), Mean)(values)
+            trainer.model_accepts_loss_kwargs = False
+            return trainer
+
+        model_folder_ = model_folder(tmp_path)
+        check(tmp_path, make, stage=1, ignored=["total_flos"])
+
+    @pytest.mark.parametrize("drop_last", [False, True])
+    def test_a_stream(self, tmp_path, drop_last):
+        check(tmp_path, maker(model_folder(tmp_path), Stream(samples(13))), max_steps=3, stage=1,
+              dataloader_drop_last=drop_last, ignored=["total_flos"])
+
+    def test_one_group_of_four(self, tmp_path):
+        check(tmp_path, maker(model_folder(tmp_path)), size=4, max_steps=2)
+
+    def test_a_loader_of_each_ranks_own_samples(self, tmp_path):
+
+        class Own(transformers.Trainer):
+
+            def get_train_dataloader(self):
+                ranks = int(os.environ.get("WORLD_SIZE", 1))
+                size = self.args.per_device_train_batch_size
+                batches = [collate(rows[start:start + size]) for start in range(0, 16, size)]
+                return batches[self.args.process_index::ranks]
+
+        rows = samples(16)
+        check(tmp_path, maker(model_folder(tmp_path), rows, Own), stage=1, ignored=["total_flos"])
+
+    @since("5.17", "this sampler")
+    def test_a_sampler_that_balances_the_replicas(self, tmp_path):
+        seen, rows = [], samples(16)
+
+        def note(batch):
+            seen.extend(tuple(row["input_ids"]) for row in batch)
+            return collate(batch)
+
+        values = arguments(tmp_path, "block", stage=1, train_sampling_strategy="batch_rebalance")
+        trainer = maker(model_folder(tmp_path), rows, data_collator=note)(values)
+        trainer.train()
+        everyone = [None] * 4
+        dist.all_gather_object(everyone, seen)
+        assert trainer.state.global_step == 2
+        assert sorted(sum(everyone, [])) == sorted(tuple(row["input_ids"]) for row in rows)
+
+
+def label_log_prob(prediction):
+    logits, labels = torch.tensor(prediction.predictions)[:, :-1], torch.tensor(prediction.label_ids)[:, 1:]
+    return dict(metric=cross_entropy(logits.mT, labels).item())
+
+
+class TestEvaluation(DistributedTest):
+
+    @pytest.mark.parametrize("route", ROUTES)
+    def test_metrics_and_predictions(self, tmp_path, route):
+        check(tmp_path,
+              maker(model_folder(tmp_path), compute_metrics=label_log_prob),
+              route,
+              eval_strategy="epoch",
+              then=lambda trainer: tuple(trainer.predict(samples(5, seed=2))[:2]),
+              gathers=True)
+
+    def test_it_is_sliced(self, tmp_path):
+        make = maker(model_folder(tmp_path),
+                     preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1),
+                     compute_metrics=lambda prediction: dict(total=prediction.predictions.sum()))
+        trainer = check(tmp_path, make, eval_strategy="epoch", block=dict(tiled_loss=3), max_steps=1)
+        with TensorsMade() as seen:
+            trainer.evaluate([dict(input_ids=list(range(3, 43)))])
+        assert (seen.most_logits(), seen.most_rows(48)) == (3, 20)
+
+    def test_before_any_training(self, tmp_path):
+        make = maker(model_folder(tmp_path))
+        with alone():
+            want = make(arguments(tmp_path, "plain")).evaluate()["eval_loss"]
+        assert make(arguments(tmp_path, "block")).evaluate()["eval_loss"] == pytest.approx(want, rel=1e-5)
+
+    def test_predict_with_generate(self, tmp_path):
+        make = maker(model_folder(tmp_path), kind=transformers.Seq2SeqTrainer, args=transformers.Seq2SeqTrainingArguments)
+
+        def predict(trainer):
+            result = trainer.predict(samples(5, seed=2), max_new_tokens=3)
+            return result.predictions, result.metrics["test_loss"]
+
+        check(tmp_path, make, predict_with_generate=True, max_steps=1, then=predict)
+
+    def test_the_best_model_is_loaded_at_the_end(self, tmp_path):
+        figures = []
+
+        def second_is_best(_):
+            figures.append(len(figures) % 3 == 1)
+            return dict(figure=float(figures[-1]))
+
+        make = maker(model_folder(tmp_path), compute_metrics=second_is_best,
+                     preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1))
+        trainer = check(tmp_path, make, eval_strategy="steps", save_strategy="steps", save_steps=1,
+                        load_best_model_at_end=True, metric_for_best_model="figure")
+        assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")
+
+    def test_a_callback_may_run_the_model_on_one_rank(self, tmp_path):
+
+        class Sample(transformers.TrainerCallback):
+
+            def on_step_end(self, args, state, control, model, **_):
+                if state.is_world_process_zero:
+                    with torch.no_grad():
+                        assert model(torch.tensor([[3, 4, 5]], device=args.device)).logits.shape == (1, 3, 96)
+
+        check(tmp_path, maker(model_folder(tmp_path), callbacks=[Sample]), stage=2)
+
+
+class TestSaving(DistributedTest):
+
+    @pytest.mark.parametrize("size, lora", [(2, False), (2, True), (1, False)])
+    def test_no_rank_holds_the_model(self, tmp_path, size, lora):
+        make = maker(model_folder(tmp_path), change=with_lora if lora else lambda model: model, processing_class=tokenizer())
+        values = arguments(tmp_path, "block" if size > 1 else "none", max_steps=1, save_strategy="steps", save_steps=1,
+                           config=dict(zero=dict(stage3_gather_16bit_weights_on_model_save=True)))
+        trainer = make(values)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delattr("deepspeed.DeepSpeedEngine._zero3_consolidated_16bit_state_dict")
+            trainer.train()
+            trainer.save_model(tmp_path / "final")
+        want = whole_weights(trainer.model)
+        dist.barrier()
+        forget_accelerate()
+        for folder in (tmp_path / "final", tmp_path / "run" / "checkpoint-1"):
+            kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
+            torch.testing.assert_close(whole_weights(kind.from_pretrained(folder)), want, rtol=0, atol=0)
+            assert (folder / "tokenizer.json").exists() and (folder / "training_args.bin").exists()
+
+    def test_without_the_gather_key_there_are_weights_beside_the_checkpoint(self, tmp_path):
+        trainer = maker(model_folder(tmp_path))(arguments(tmp_path, "block", max_steps=1))
+        trainer.train()
+        trainer.save_model(tmp_path / "final")
+        assert {"model.safetensors", "global_step1"} <= set(os.listdir(tmp_path / "final"))
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("step, route", [(2, "block"), pytest.param(4, "accelerate", marks=ROUTES[1].marks)])
+    @pytest.mark.parametrize("stream", [False, True])
+    def test_a_resume_in_the_middle_of_a_shuffled_epoch(self, tmp_path, step, route, stream):
+        make = maker(model_folder(tmp_path, attention_dropout=0.1), Stream(samples(24)) if stream else samples(11))
+        whole = make(arguments(tmp_path, route, max_steps=6, save_strategy="steps", save_steps=step))
         whole.train()
         want = whole_weights(whole.model)
-        resumed = make_trainer(tmp_path, samples(12), **options)
+        forget_accelerate()
+        resumed = make(arguments(tmp_path, route, max_steps=6))
         resumed.train(resume_from_checkpoint=os.fspath(tmp_path / "run" / f"checkpoint-{step}"))
-        assert resumed.state.global_step == 12
+        assert resumed.state.global_step == 6
         torch.testing.assert_close(whole_weights(resumed.model), want, rtol=0, atol=0)
 
 
-class TestAccelerate(DistributedTest):
+def on_a_slice(model, inputs, **_):
+    labels = inputs["shift_labels"]
+    return sequence_parallel_loss(cross_entropy(model(**inputs).logits.flatten(0, 1), labels.flatten()), labels)
 
-    @pytest.mark.parametrize("block", [False, True])
-    def test_accumulate_ends_its_windows_where_the_loader_does(self, block):
-        let_accelerate_see_the_ranks()
-        dataset, model = samples(12), tiny_model()
-        plain, before = tiny_model(), whole_weights(model)
-        for window in (pairs(dataset[:8]), pairs(dataset[8:])):
-            batches = [on_device(collate(rows)) for rows in window]
-            # accelerate takes a short window for a full one.
-            plain_step(plain, [batches], token_mean, lr=LR) if block else plain_step(
-                plain, batches, lr=LR * len(batches) / 4)
-        config = engine_config(gradient_accumulation_steps=4, train_micro_batch_size_per_gpu=2)
-        handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
-        if block:
-            config.update(sequence_parallel=dict(size=2), train_batch_size=8)
-        accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config),
-                                  parallelism_config=None if block else ParallelismConfig(
-                                      sp_backend="deepspeed", sp_size=2, sp_handler=handler))
-        engine, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=LR),
-                                                torch.utils.data.DataLoader(dataset, batch_size=2, collate_fn=collate))
-        for batch in engine.shard_loader(loader) if block else loader:
-            with accelerator.accumulate(engine):
-                loss = engine(**{"labels": batch["shift_labels"], **batch}).loss
-                accelerator.backward(loss if block else sequence_parallel_loss(loss, batch["shift_labels"]))
-        assert engine.global_steps == 2
-        assert_same_update(moved(before, model), moved(before, plain))
+
+class ForSlices(transformers.Trainer):
+
+    def compute_loss(self, model, inputs, **_):
+        return on_a_slice(model, inputs)
+
+
+class TestScriptsAndErrors(DistributedTest):
+
+    @since("5.17", "ParallelismConfig and a sequential sampler")
+    @pytest.mark.parametrize("subclass", [True, False])
+    def test_a_loss_that_is_written_for_slices_still_gets_them(self, tmp_path, subclass):
+        rows = samples(4)
+        batches = [{key: value.to(device()) for key, value in collate(part).items()} for part in (rows[:2], rows[2:])]
+        want = plain_step(tiny_model(pad_token_id=0), batches, lr=LR)
+        make = maker(model_folder(tmp_path), rows, ForSlices if subclass else transformers.Trainer)
+        trainer = make(arguments(tmp_path, "accelerate", train_sampling_strategy="sequential"))
+        if not subclass:
+            trainer.compute_loss = on_a_slice
+        start = whole_weights(trainer.model)
+        trainer.train()
+        assert_same_update(moved(start, trainer.model), want)
+
+    def test_a_stated_global_batch_counts_replicas(self, tmp_path):
+        make = maker(model_folder(tmp_path))
+        check(tmp_path, make, config=dict(train_batch_size=4), max_steps=1)
+        forget_accelerate()
+        with pytest.raises(ValueError, match="8 != 2 . 2 . 1.*train_batch_size=4"):
+            make(arguments(tmp_path, "block", config=dict(train_batch_size=8))).train()
+
+    def test_ranks_that_change_the_batch_differently_are_refused(self, tmp_path):
+
+        class Apart(transformers.Trainer):
+
+            def compute_loss(self, model, inputs, **_):
+                return model(**dict(inputs, input_ids=inputs["input_ids"].roll(dist.get_rank(), 1))).loss
+
+        with pytest.raises(ValueError, match="different batches, under Apart"):
+            maker(model_folder(tmp_path), kind=Apart)(arguments(tmp_path, "block", stage=1)).train()
+
+    def test_a_bad_sample_raises_on_every_rank(self, tmp_path):
+        with pytest.raises((KeyError, ValueError), match="input_ids"):
+            maker(model_folder(tmp_path), [dict(labels=[1])] * 4)(arguments(tmp_path, "block", stage=1)).train()
+
+    @since("5.0", "ParallelismConfig")
+    def test_two_sizes_are_refused(self, tmp_path):
+        values = arguments(tmp_path, "accelerate", stage=1)
+        values["deepspeed"]["sequence_parallel"] = dict(size=1)
+        with pytest.raises(Exception, match="ParallelismConfig says 2 and sequence_parallel.size in the config says 1"):
+            maker(model_folder(tmp_path))(values)

@@ -6,7 +6,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -132,6 +132,13 @@ class ReplicaLoader(LoaderFacade):
     def load_state_dict(self, state: dict) -> None:
         self._position, self._resuming, self.iteration = dict(state), True, state["epoch"]
 
+    def _remainder(self, samples: int) -> int | None:
+        """Where gather_for_metrics cuts off the last round. accelerate goes by the data set, whatever the sampler."""
+        if not self.total_batch_size or self._drop_last:
+            return None
+        is_prepared = hasattr(self.dl, "base_dataloader") and not isinstance(self.dl.dataset, IterableDataset)
+        return (len(self.dataset) if is_prepared and isinstance(self.dl.dataset, Sized) else samples) % self.total_batch_size or None
+
     def __iter__(self) -> Iterator:
         from accelerate.utils import send_to_device
 
@@ -144,8 +151,8 @@ class ReplicaLoader(LoaderFacade):
                 pass
         try:
             for number, (current, batch) in rounds:
-                if current.is_last and sum(current.samples) != self.total_batch_size and self.total_batch_size:
-                    current = current._replace(remainder=sum(current.samples))
+                if current.is_last:
+                    current = current._replace(remainder=self._remainder(sum(current.samples)))
                 batch = batch if self.device is None else send_to_device(batch, self.device)
                 current.put_on(batch)
                 run.replicas.share_random_state()

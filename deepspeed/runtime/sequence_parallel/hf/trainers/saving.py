@@ -4,10 +4,12 @@
 """Trainer.save_model under ZeRO-3, through the export that streams the weights. It needs no sequence parallelism."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from deepspeed.runtime.hf_internals import saving
+from deepspeed.runtime.saving import export
 from deepspeed.utils.method_patching import MethodPatch
 from deepspeed.utils.patching import Patch
 
@@ -32,7 +34,9 @@ def _save_model(trainer: Any, original: Callable, output_dir: str | None = None,
         return original(output_dir, _internal_call, **others)
     engine, args = trainer.deepspeed, trainer.args
     folder = args.output_dir if output_dir is None else output_dir
-    engine.save_pretrained(folder)
+    # The files are named and cut as Trainer's own would be.
+    size = inspect.signature(type(trainer.model).save_pretrained).parameters.get("max_shard_size")
+    export.save_pretrained(engine, folder, (), dict(max_shard_size=size.default) if size else {}, single_name=True)
     if args.should_save:
         # For the tokenizer and the arguments.
         with Patch(vars(trainer.model), save_pretrained=lambda *_, **__: None):
