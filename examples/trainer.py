@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Fine-tunes a Hugging Face model with Trainer, ZeRO-3 and Ulysses sequence parallelism, on GPUs.
+"""Fine-tunes a Hugging Face model with Trainer, ZeRO-3 and Ulysses sequence parallelism.
 
     deepspeed --num_gpus 2 examples/trainer.py --data FILE --output FOLDER [--lora] [--resume]
 
@@ -9,13 +9,12 @@ The paragraphs of the file are the documents. Those of one batch are packed into
 """
 
 import argparse
+import json
 import os
 from pathlib import Path
 
 import torch
 import transformers
-from accelerate import ParallelismConfig
-from accelerate.utils import DeepSpeedSequenceParallelConfig
 
 
 def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
@@ -38,6 +37,8 @@ def main(argv: list[str] | None = None) -> transformers.Trainer:
     arguments = parse_arguments(argv)
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported()
+    config = json.loads(Path(__file__).with_name("ds_config.json").read_text(encoding="utf-8"))
+    config["sequence_parallel"]["size"] = ranks
     # Made before the model, so that from_pretrained loads it in shards.
     training = transformers.TrainingArguments(output_dir=arguments.output,
                                               per_device_train_batch_size=arguments.documents,
@@ -47,26 +48,8 @@ def main(argv: list[str] | None = None) -> transformers.Trainer:
                                               gradient_checkpointing=True,
                                               logging_steps=1,
                                               save_steps=100,
-                                              parallelism_config=ParallelismConfig(
-                                                  sp_backend="deepspeed",
-                                                  sp_size=ranks,
-                                                  sp_handler=DeepSpeedSequenceParallelConfig(
-                                                      sp_seq_length_is_variable=True,
-                                                      sp_attn_implementation=arguments.attention)),
-                                              deepspeed={
-                                                  "train_micro_batch_size_per_gpu":
-                                                  "auto",
-                                                  "gradient_accumulation_steps":
-                                                  "auto",
-                                                  "gradient_clipping":
-                                                  "auto",
-                                                  "bf16":
-                                                  dict(enabled="auto"),
-                                                  "zero_optimization":
-                                                  dict(stage=3,
-                                                       reduce_bucket_size="auto",
-                                                       stage3_gather_16bit_weights_on_model_save=True),
-                                              })
+                                              use_cpu=not torch.cuda.is_available(),
+                                              deepspeed=config)
     model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, attn_implementation=arguments.attention)
     if arguments.lora:
         import peft

@@ -10,6 +10,7 @@ import sys
 import traceback
 import warnings
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deepspeed.runtime.config_input import DeepSpeedConfigError, read_config
@@ -18,6 +19,7 @@ from .footprint import estimate_memory
 from .precision import DTYPES, needs_16_bits
 from .ranks import RankPool
 from .report import EXIT_CODES, FAILED, Report
+from .script import verify_script
 from .settings import Settings, make_settings
 
 if TYPE_CHECKING:
@@ -36,8 +38,8 @@ def _parser() -> argparse.ArgumentParser:
         description=__doc__,
         epilog="Exit codes: 0 exact, 1 mismatch, 2 bad arguments, 3 refused or failed, 4 not built small.")
     add = parser.add_argument
-    add("model", help="a model's name or folder. Only its config is read.")
-    add("--config", required=True, help="the DeepSpeed config file")
+    add("model", nargs="?", help="a model's name or folder. Only its config is read.")
+    add("--config", help="the DeepSpeed config file")
     add("--ranks", type=_count, help="how many to run. By default the SP size, and at least 2.")
     add("--sp-size", type=_count, help="the SP size, if Trainer or your script sets it, or to override the config's")
     add("--job-ranks",
@@ -50,6 +52,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--seed", type=int, default=0, help="for the weights and the tokens")
     add("--timeout", type=_count, default=300, help="seconds after which a step counts as hung")
     add("--json", action="store_true", help="print JSON in place of the table")
+    add("--script",
+        nargs=argparse.REMAINDER,
+        help="in place of a model and a config: a Trainer or TRL script, and after it its own arguments. Its trainer "
+        "takes one step with its own model, data and loss. Only --ranks, --timeout and --json apply, and go before it.")
     return parser
 
 
@@ -57,6 +63,10 @@ def main(arguments: list[str] | None = None) -> int:
     """Run the command on `arguments`, by default those of the process. Returns its exit code."""
     parser = _parser()
     options = parser.parse_args(arguments)
+    if options.script is not None:
+        return _check_script(parser, options)
+    if missing := [name for name, value in (("model", options.model), ("--config", options.config)) if value is None]:
+        parser.error(f"the following arguments are required: {', '.join(missing)}")
     with redirect_stdout(sys.stderr), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
@@ -79,6 +89,17 @@ def main(arguments: list[str] | None = None) -> int:
             # Python's own exit code would read as a mismatch.
             traceback.print_exc()
             return EXIT_CODES[FAILED]
+    print(report.as_json() if options.json else report.as_text())
+    return EXIT_CODES[report.result]
+
+
+def _check_script(parser: argparse.ArgumentParser, options: argparse.Namespace) -> int:
+    changed = [key for key, value in vars(options).items() if value != parser.get_default(key)]
+    if others := [key for key in changed if key not in ("script", "ranks", "timeout", "json")]:
+        parser.error(f"with --script, the script sets {', '.join(others)} itself")
+    if not options.script or not Path(options.script[0]).is_file():
+        parser.error("--script needs the path of a Python file")
+    report = verify_script(options.script, options.ranks or 2, options.timeout)
     print(report.as_json() if options.json else report.as_text())
     return EXIT_CODES[report.result]
 

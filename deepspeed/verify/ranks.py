@@ -48,8 +48,8 @@ def backend_for(ranks: int) -> str:
 class RankPool:
     """`count` processes in one process group. They start at once, and again after a failure."""
 
-    def __init__(self, count: int, timeout: float = 300) -> None:
-        self.count, self.backend, self._timeout = count, backend_for(count), timeout
+    def __init__(self, count: int, timeout: float = 300, backend: str | None = None) -> None:
+        self.count, self.backend, self._timeout = count, backend or backend_for(count), timeout
         self._processes: list[BaseProcess] = []
         self._start()
 

@@ -38,8 +38,8 @@ class Report:
     model_type: str
     ranks: int
     backend: str
-    stage: int
-    sp_size: int
+    stage: int | None
+    sp_size: int | None
     small_model: str | None = None
     checks: list[Check] = field(default_factory=list)
     parameters: int | None = None
@@ -73,7 +73,9 @@ class Report:
         if all(check.unsharded_error is None for check in self.checks):
             rows = [row[:4] + row[5:] for row in rows]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = [f"{self.model_type}: ZeRO-{self.stage}, SP size {self.sp_size}, {self.ranks} ranks on {self.backend}"]
+        # A script that stops before its first step has not shown them.
+        settings = "" if self.stage is None else f"ZeRO-{self.stage}, SP size {self.sp_size}, "
+        lines = [f"{self.model_type}: {settings}{self.ranks} ranks on {self.backend}"]
         lines += [f"Small model: {self.small_model}"] * bool(self.small_model)
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
         lines += dict.fromkeys(check.traceback or check.reason for check in self.checks if check.reason)

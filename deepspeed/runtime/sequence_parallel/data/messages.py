@@ -3,6 +3,8 @@
 # DeepSpeed Team
 """Lets ranks tell each other about their slices in one small collective. The tensors here are on the host."""
 
+import zlib
+
 import torch
 from torch.distributed import ProcessGroup
 
@@ -26,6 +28,16 @@ def gather_messages(message: torch.Tensor, group: ProcessGroup, device: torch.de
     if (rest := int(messages[:, 0].max()) + 1 - _CAPACITY) > 0:
         messages = torch.cat((messages, gather(counted[_CAPACITY:], rest)), dim=1)
     return [theirs[1:1 + theirs[0]] for theirs in messages]
+
+
+def checksum_of(*values: object) -> torch.Tensor:
+    """A message that tells whether ranks have the same tensors. Of a 4-D mask it covers the last query."""
+
+    def checksum(tensor: torch.Tensor) -> int:
+        data = (tensor if tensor.ndim < 4 else tensor[:, 0, -1]).detach().cpu().contiguous()
+        return zlib.crc32(data.view(-1).view(torch.uint8).numpy(), zlib.crc32(repr(tensor.shape).encode()))
+
+    return torch.tensor([checksum(value) if isinstance(value, torch.Tensor) else 0 for value in values], device="cpu")
 
 
 def pack(values: torch.Tensor) -> torch.Tensor:

@@ -54,19 +54,20 @@ class Replicas:
             dist.init_distributed()
         return ensure_groups(self.size).get_sequence_parallel_group()
 
-    def from_leader(self, value: Any) -> Any:
-        """Its `value`, with tensors on this rank's device if they were on a device. A collective of the group."""
-        sent = [to_bytes(value) if self.is_leader else None]
-        dist.broadcast_object_list(sent, src=self.index * self.size, group=self.group)
-        return value if self.is_leader else from_bytes(sent[0])
+    def broadcast(self, value: Any, *, source: int = 0) -> Any:
+        """That of the group's rank `source`, with a device's tensors on this rank's. A collective of the group."""
+        is_source = dist.get_rank(self.group) == source
+        sent = [to_bytes(value) if is_source else None]
+        dist.broadcast_object_list(sent, src=self.index * self.size + source, group=self.group)
+        return value if is_source else from_bytes(sent[0])
 
-    def share_random_state(self) -> None:
+    def share_random_state(self, *, source: int = 0) -> None:
         """The ranks of a group then draw the same numbers, as one process would. A collective of the group."""
         accelerator = get_accelerator()
         device = None if accelerator.device_name() == "cpu" else accelerator.current_device()
         states = random.getstate(), numpy.random.get_state(), torch.get_rng_state()
-        python, arrays, host, on_device = self.from_leader(
-            (*states, None if device is None else accelerator.get_rng_state(device)))
+        python, arrays, host, on_device = self.broadcast(
+            (*states, None if device is None else accelerator.get_rng_state(device)), source=source)
         random.setstate(python)
         numpy.random.set_state(arrays)
         torch.set_rng_state(host)

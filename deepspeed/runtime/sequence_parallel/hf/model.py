@@ -32,6 +32,7 @@ from . import fullgraph, refusals
 from .adapters.installed import ModelAdapters
 from .dispatcher import DISPATCHER
 from .forward_guard import ForwardGuard
+from .generation import generate_in_shares
 from .loss import ModelLoss, loss_of, with_loss, loss_of_slice
 from .mask import sequence_masks
 from .recomputation import checkpoints_reenter
@@ -130,7 +131,7 @@ class SequenceParallelModel:
         self.guard = ForwardGuard(self._path, self._forward, self._traced, lambda: self._is_unsliced)
         self._handles.add(self.guard)
         if hasattr(type(self.model), "generate"):
-            self._handles.add(MethodPatch(self.model, "generate", self._call_unsliced))
+            self._handles.add(MethodPatch(self.model, "generate", self._generate))
         self._wrap_loss_function()
         self._attached[id(self.model)] = self
         self._handles.add(functools.partial(self._attached.pop, id(self.model), None))
@@ -313,6 +314,12 @@ class SequenceParallelModel:
         if weight is None or inputs.get("labels") is None:
             return output
         return with_loss(output, weighted(loss_of(output), weight))
+
+    @torch.compiler.disable(recursive=False)
+    def _generate(self, generate: Callable, /, *args: object, **kwargs: object) -> Any:
+        if self._whole is None or not self._whole.run.in_step or self._is_unsliced or args:
+            return self._call_unsliced(generate, *args, **kwargs)
+        return self._call_unsliced(generate_in_shares, self.model, generate, self._whole.run.replicas, kwargs)
 
     def _on_whole_sequences(self, forward: Callable, inputs: dict) -> Any:
         output = self._call_unsliced(forward, **inputs)

@@ -8,8 +8,7 @@ whoever wrote them, run as they would on one device.
 """
 
 import functools
-import zlib
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, MutableMapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -26,7 +25,7 @@ from ..context import SliceLayout
 from ..data.batch import own_part
 from ..data.inputs import as_padding
 from ..data.keys import tokens_of
-from ..data.messages import gather_messages
+from ..data.messages import checksum_of, gather_messages
 from ..data.replicas import Replicas
 from ..data.tags import BatchTag
 from ..data.whole_loader import Round, round_of
@@ -120,8 +119,8 @@ class WholeBatchForward:
         trains = torch.is_grad_enabled() and part.training
         if not (trains or self.run.in_step or self._is_from_loader):
             return False
-        parts = [tokens if tokens.ndim == 2 else tokens[..., 0].float(), *map(inputs.get, ("attention_mask", "position_ids"))]
-        checksum = torch.tensor([_checksum(value) for value in parts], device="cpu")
+        checksum = checksum_of(tokens if tokens.ndim == 2 else tokens[..., 0].float(),
+                               *map(inputs.get, ("attention_mask", "position_ids")))
         checksums = gather_messages(checksum, self.run.replicas.group, tokens.device)
         if is_same := all(torch.equal(theirs, checksum) for theirs in checksums):
             is_unnumbered = inputs.get("position_ids") is None and models.numbers_tokens_itself(self._path[-1], padded=True)
@@ -206,10 +205,3 @@ def _with_pooled_values(output: Any) -> Any:
     for key in list(output) if isinstance(output, MutableMapping) else ():
         output[key] = settled(output[key])
     return tuple(map(settled, output)) if type(output) is tuple else output
-
-
-def _checksum(value: object) -> int:
-    if isinstance(value, Mapping) or not torch.is_tensor(value):
-        return 0
-    data = (value if value.ndim < 4 else value[:, 0, -1]).detach().cpu().contiguous()
-    return zlib.crc32(data.view(-1).view(torch.uint8).numpy(), zlib.crc32(repr(value.shape).encode()))

@@ -188,7 +188,7 @@ class TestTraining(DistributedTest):
                 model.compile(backend="aot_eager")
             return model
 
-        check(tmp_path, maker(model_folder(tmp_path), change=compiled), max_steps=2, stage=2)
+        check(tmp_path, maker(model_folder(tmp_path, num_hidden_layers=1), samples(2), change=compiled), stage=2)
 
 
 class TestSeveralReplicas(DistributedTest):
@@ -286,7 +286,7 @@ class TestEvaluation(DistributedTest):
         trainer = check(tmp_path, make, eval_strategy="epoch", block=dict(tiled_loss=3), max_steps=1)
         with TensorsMade() as seen:
             trainer.evaluate([dict(input_ids=list(range(3, 43)))])
-        assert (seen.most_logits(), seen.most_rows(48)) == (3, 20)
+        assert (seen.most_logits(), seen.most_rows(48)) == (3, 20), seen.made
 
     def test_before_any_training(self, tmp_path):
         make = maker(model_folder(tmp_path))

@@ -72,6 +72,8 @@ def since_trl(version, feature):
     return pytest.mark.skipif(Version(trl.__version__) < Version(version), reason=f"TRL has {feature} since {version}")
 
 
+# Older releases average each process's own mean, so that theirs depends on the number of replicas.
+UNWEIGHTED = ["entropy"] * (Version(trl.__version__) < Version("1.10"))
 ONLINE = dict(num_generations=2, max_completion_length=6)
 
 
@@ -111,7 +113,7 @@ class TestSupervised(DistributedTest):
 
     @pytest.mark.world_size(4)
     def test_two_replicas_and_a_short_last_batch(self, tmp_path):
-        check(tmp_path, maker("SFT", model_folder(tmp_path), count=9), ignored=["total_flos"])
+        check(tmp_path, maker("SFT", model_folder(tmp_path), count=9), ignored=UNWEIGHTED)
 
 
 class TestPreferences(DistributedTest):
@@ -126,8 +128,8 @@ class TestPreferences(DistributedTest):
     def test_lora_with_the_adapter_turned_off(self, tmp_path, stage):
         check(tmp_path, maker("DPO", model_folder(tmp_path), change=with_lora), stage=stage)
 
-    def test_several_losses(self, tmp_path):
-        settings = dict(loss_type=["sigmoid", "sft"], use_weighting=True)
+    @pytest.mark.parametrize("settings", [dict(loss_type=["sigmoid", "sft"]), dict(use_weighting=True)])
+    def test_other_losses(self, tmp_path, settings):
         check(tmp_path, maker("DPO", model_folder(tmp_path), reference=other_model(tmp_path), settings=settings))
 
     @since_trl("1.20", "this under ZeRO-3")
@@ -152,7 +154,7 @@ class TestPreferences(DistributedTest):
 
     @pytest.mark.world_size(4)
     def test_two_replicas_and_a_short_last_batch(self, tmp_path):
-        check(tmp_path, maker("DPO", model_folder(tmp_path), count=11, reference=other_model(tmp_path)))
+        check(tmp_path, maker("DPO", model_folder(tmp_path), count=11, reference=other_model(tmp_path)), ignored=UNWEIGHTED)
 
 
 class TestOnline(DistributedTest):
@@ -186,7 +188,7 @@ class TestOnline(DistributedTest):
             return dict(prompt_ids=ids, completion_ids=token_lists(4)[first:first + len(prompts)], logprobs=None)
 
         make = maker("GRPO", model_folder(tmp_path), 2, settings=dict(num_generations=4), reward_funcs=length, rollout_func=rollout)
-        check(tmp_path, make, gradient_accumulation_steps=1)
+        check(tmp_path, make, gradient_accumulation_steps=1, ignored=UNWEIGHTED)
 
     def test_too_few_samples_for_a_group_of_generations(self, tmp_path):
         make = maker("GRPO", model_folder(tmp_path), settings=dict(num_generations=8), reward_funcs=length)

@@ -102,11 +102,15 @@ class TrainerHooks:
 
         self._rounds.clear()
         self._run.in_batch = False
-        return get_samples(map(noted, batches), *args, **kwargs)
+        samples, *rest = get_samples(map(noted, batches), *args, **kwargs)
+        return _Window(samples, self._begin_batch) if type(samples) is list else samples, *rest
+
+    def _begin_batch(self, inputs: object) -> None:
+        self._run.round, self._run.in_batch = self._rounds.get(id(inputs)) or round_of(inputs), True
 
     def _training_step(self, step: Callable, model: object, inputs: object, num_items_in_batch: object = None) -> Any:
         trainer, run = self._trainer, self._run
-        run.round = self._rounds.get(id(inputs)) or round_of(inputs)
+        self._begin_batch(inputs)
         if (is_scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is None:
             is_scaled = trainer.compute_loss_func is not None or (trainer.model_accepts_loss_kwargs
                                                                   and num_items_in_batch is not None)
@@ -154,6 +158,19 @@ class TrainerHooks:
     def _between_batches(self, method: Callable, /, *args: object, **kwargs: object) -> Any:
         self._run.in_batch = False
         return method(*args, **kwargs)
+
+
+class _Window(list):
+    """The batches of one optimizer step. Older Trainers count a batch's tokens before its training_step."""
+
+    def __init__(self, batches: list, begin: Callable[[object], None]) -> None:
+        super().__init__(batches)
+        self._begin = begin
+
+    def __iter__(self) -> Iterator:
+        for batch in super().__iter__():
+            self._begin(batch)
+            yield batch
 
 
 class _StateView:

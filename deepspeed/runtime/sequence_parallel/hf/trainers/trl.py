@@ -26,8 +26,8 @@ def adopt(trainer: Any, run: AcceleratorRun) -> None:
         _count_replicas_in(trainer.args, run)
 
     def generate(original: Callable, /, *args: object, **kwargs: object) -> Any:
-        # Each rank generates whole sequences, and kernels or servers may give each its own.
-        completions = run.replicas.from_leader(original(*args, **kwargs))
+        # A server, a tool or a rollout function may give each rank other completions.
+        completions = run.replicas.broadcast(original(*args, **kwargs))
         run.replicas.share_random_state()
         return completions
 

@@ -1,0 +1,117 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Shows that the memory which grows with length falls as 1/SP in the SFT, DPO and GRPO examples.
+
+    python benchmarks/trainer_memory.py [--entries 100 200] [--sizes 1 2 4]
+
+It runs each example's trainer for one step, on as many ranks as the sequence-parallel size, with a small model of a
+Llama 3 layer's proportions. The figure is the slope of the worst rank's peak between the two lengths: resident memory
+on CPUs, which needs Linux, and allocated memory on GPUs. GRPO's step includes its generation.
+"""
+
+import argparse
+import ctypes
+import gc
+import importlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import tokenizers
+import torch
+import transformers
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.verify.ranks import RankPool
+from result_tables import print_header, print_row
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+TOKENS_PER_ENTRY, TOLERANCE = 6, 0.15
+MODEL = dict(vocab_size=8192, hidden_size=256, intermediate_size=896, num_hidden_layers=4, num_attention_heads=16,
+             num_key_value_heads=4, max_position_embeddings=1 << 17, pad_token_id=0, eos_token_id=1)
+
+
+def write_model(folder: Path) -> None:
+    words = ["<pad>", "<eos>", "Locker", "has", "code", ".", *(f"{number:03d}" for number in range(1000))]
+    words += [f"w{number}" for number in range(len(words), MODEL["vocab_size"])]
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="."))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>").save_pretrained(folder)
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**MODEL)).save_pretrained(folder)
+
+
+def resident(key: str) -> int:
+    return 1024 * int(next(line for line in Path("/proc/self/status").read_text().splitlines() if key in line).split()[1])
+
+
+class Peak(transformers.TrainerCallback):
+    """Of the last step, above what was held before it."""
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        gc.collect()
+        if get_accelerator().device_name() == "cpu":
+            ctypes.CDLL("libc.so.6").malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")
+            self.before = resident("VmRSS")
+        else:
+            get_accelerator().reset_peak_memory_stats()
+            self.before = get_accelerator().memory_allocated()
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        on_cpu = get_accelerator().device_name() == "cpu"
+        self.bytes = (resident("VmHWM") if on_cpu else get_accelerator().max_memory_allocated()) - self.before
+
+
+def measure(example: str, entries: int, folder: Path) -> None:
+    """In a rank."""
+    # M_MMAP_THRESHOLD: a freed tensor goes back to the system at once.
+    ctypes.CDLL("libc.so.6").mallopt(-3, 16384)
+    os.environ.update(LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], HF_HUB_DISABLE_TELEMETRY="1")
+    sys.path.insert(0, str(EXAMPLES))
+    config = json.loads((EXAMPLES / "ds_config.json").read_text(encoding="utf-8"))
+    config["sequence_parallel"]["size"] = dist.get_world_size()
+    (path := folder / f"config{dist.get_rank()}.json").write_text(json.dumps(config), encoding="utf-8")
+    options = dict(model=folder, output_dir=folder / "out", deepspeed=path, entries=entries, samples=2, max_steps=2, save_strategy="no")
+    trainer = importlib.import_module(example).make_trainer([f"--{key}={value}" for key, value in options.items()])
+    trainer.add_callback(peak := Peak())
+    trainer.train()
+    peaks = [0] * dist.get_world_size()
+    dist.all_gather_object(peaks, peak.bytes)
+    if dist.get_rank() == 0:
+        (folder / "peak").write_text(str(max(peaks)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--entries", type=int, nargs=2, default=[500, 1000], help=f"of {TOKENS_PER_ENTRY} tokens each")
+    parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--examples", nargs="+", default=["sft", "dpo", "grpo"])
+    options = parser.parse_args()
+    lengths, worst = [entries * TOKENS_PER_ENTRY for entries in options.entries], 0.0
+    print_header("Example", "SP", *(f"{length:,} tokens" for length in lengths), "For each token", "Against 1/SP")
+    with tempfile.TemporaryDirectory() as name:
+        torch.manual_seed(0)
+        write_model(folder := Path(name))
+        for example in options.examples:
+            first = None
+            for size in options.sizes:
+                peaks = []
+                for entries in options.entries:
+                    with RankPool(size, timeout=1800) as ranks:
+                        if failure := ranks.run(measure, example, entries, folder):
+                            sys.exit(failure.trace or failure.reason)
+                    peaks.append(int((folder / "peak").read_text()))
+                slope = (peaks[1] - peaks[0]) / (lengths[1] - lengths[0])
+                first = first or slope * size
+                worst = max(worst, ratio := slope * size / first)
+                print_row(example.upper(), str(size), *(f"{peak / 2**20:.0f} MiB" for peak in peaks), f"{slope / 1024:.1f} KiB", f"{ratio:.2f}")
+    if worst > 1 + TOLERANCE:
+        sys.exit(f"A rank's memory for each token is {worst:.2f} times its share.")
+
+
+if __name__ == "__main__":
+    main()
