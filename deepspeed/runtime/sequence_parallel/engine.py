@@ -182,8 +182,11 @@ class SequenceParallelSupport:
 
     def average(self, loss: torch.Tensor) -> torch.Tensor | None:
         """With whole batches every rank has the whole loss, and the engine sums their gradients. Otherwise None."""
+        if self._run is None:
+            return None
+        self._run.check_is_whole(loss)
         self._is_averaged = True
-        return None if self._run is None else loss / self._run.replicas.size
+        return loss / self._run.replicas.size
 
     def _refuse_unaveraged_backward(self) -> None:
         if self._run is not None and not self._is_averaged:

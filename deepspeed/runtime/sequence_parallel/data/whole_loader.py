@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """The loader that gives all ranks of a sequence-parallel group the same whole batch, and each group its own."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -22,7 +23,7 @@ class Round(NamedTuple):
     """The batches that the replicas take at one time.
 
     Attributes:
-        samples: in each replica's. One with none has a filler: another's batch without its labels.
+        samples: in each replica's. One with none has a filler: another's batch, which counts for nothing.
         replica: this rank's.
         remainder: the samples in an epoch's last round, if it is short.
     """
@@ -83,7 +84,7 @@ def deal(batches: Iterable[Counted], at_once: int, replicas: Replicas, *,
     ahead = next(rounds, None)
     while ahead is not None:
         (current, batch), ahead = ahead, next(rounds, None)
-        yield current._replace(is_last=ahead is None), _without_labels(batch) if current.is_filler else batch
+        yield current._replace(is_last=ahead is None), batch
 
 
 def _rounds(batches: Iterable[Counted], at_once: int, replicas: Replicas) -> Iterator[tuple[Round, Any]]:
@@ -135,9 +136,10 @@ def _send(payloads: list[bytes], dealt: list[tuple], replicas: Replicas) -> Any:
     return from_bytes(received.cpu().numpy().tobytes())
 
 
-def _without_labels(batch: Any) -> Any:
-    """So that no count of labels includes it."""
+def without_labels(batch: Any, *, min_dims: int = 0) -> Any:
+    """A filler that no count of labels includes. Labels with fewer dimensions than `min_dims` stay."""
+    batch = copy.copy(batch)
     for key in LABEL_KEYS if isinstance(batch, Mapping) else ():
-        if torch.is_tensor(labels := batch.get(key)) and labels.dtype in (torch.long, torch.int):
+        if torch.is_tensor(labels := batch.get(key)) and labels.ndim >= min_dims:
             batch[key] = torch.full_like(labels, IGNORE_INDEX)
     return batch

@@ -20,7 +20,7 @@ from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.patching import Patch
 
 from ..data.keys import IGNORE_INDEX
-from ..whole.reductions import own_vectors
+from ..whole.reductions import has_no_head, own_vectors
 from ..whole.tensor import rows_of
 from ..whole.tokens import Tokens
 
@@ -42,10 +42,10 @@ def on_own_tokens() -> ExitStack:
 
 def _own_rows(hidden: torch.Tensor) -> tuple[Tokens, torch.Tensor, torch.Tensor] | None:
     """The batch's tokens, where this rank's are among the rows of `hidden`, and their hidden states."""
-    if (rows := rows_of(hidden)) is None or (vectors := own_vectors(rows)) is None:
+    if (rows := rows_of(hidden)) is None or not has_no_head(rows):
         return None
-    places_n, local_n = (indices.to(vectors.device) for indices in rows.tokens.own(rows.numbers.flatten()))
-    return rows.tokens, places_n, vectors.index_select(0, local_n)
+    places_n, local_n = rows.tokens.own(rows.numbers.flatten())
+    return rows.tokens, places_n.to(hidden.device), own_vectors(rows, rows.numbers.flatten()[places_n], local_n)
 
 
 @torch.compiler.disable

@@ -18,10 +18,12 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from deepspeed import comm as dist
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.method_patching import MethodPatch
+from deepspeed.utils.patching import Patch
 
-from ..context import SliceLayout
+from ..context import SliceLayout, gather_sequence
 from ..data.batch import own_part
 from ..data.inputs import as_padding
 from ..data.keys import tokens_of
@@ -31,7 +33,7 @@ from ..data.tags import BatchTag
 from ..data.whole_loader import Round, round_of
 from ..memory.lazy_logits import lasting_weights, recipe_of
 from ..whole.formulas import Source
-from ..whole.reductions import from_own_vectors, own_vectors
+from ..whole.reductions import has_no_head, through_layer
 from ..whole.tensor import Rows, WholeTensor, is_pooled, rows_of
 from ..whole.tokens import Tokens
 from .fused_heads import on_own_tokens
@@ -48,15 +50,26 @@ class ReplicaRun:
     """What the models of a Trainer or an Accelerator need to know about it.
 
     Attributes:
+        script_counts_labels: there is no Trainer, whose count of labels could be kept from the fillers.
         round: that of the batch at hand.
         in_step: all ranks are in a Trainer's training or prediction step.
         loss_is_share: the loss is divided by the labels of all replicas, and so is no mean over this one's samples.
     """
     replicas: Replicas
     owner: str
+    script_counts_labels: bool
     round: Round | None = None
     in_step: bool = False
     loss_is_share: bool = False
+
+    def check_is_whole(self, loss: torch.Tensor) -> None:
+        """Raises ValueError unless the ranks of the group have the same loss. A collective, and a host sync."""
+        losses = gather_sequence(loss.detach().float().reshape(1), self.replicas.group, 0).cpu()
+        if not torch.allclose(losses, losses[0], rtol=8 * torch.finfo(loss.dtype).eps, atol=1e-6, equal_nan=True):
+            raise ValueError(
+                f"The ranks of a sequence-parallel group have the losses {losses.tolist()} for one batch, under "
+                f"{self.owner}. A hook on an inner layer sees only its rank's slice: take the layer's output from "
+                "output_hidden_states=True. Nor may a loss depend on the rank.")
 
 
 class WholeBatchForward:
@@ -73,6 +86,7 @@ class WholeBatchForward:
         self.run, self._path, self._on_slice, self._unsliced, self._lazy_head = run, path, on_slice, unsliced, lazy_head
         # The outermost part without a head. A multimodal model's makes masks, and must be on the slice for that.
         self._bodies = [part for part in path[1:] if not part.can_generate()] or path[-1:]
+        self._embedding = path[-1].get_input_embeddings() if len(path) > 1 else None
         # Ends with the outermost forward, if one is running.
         self._scope: ExitStack | None = None
         self._is_from_loader = False
@@ -102,7 +116,9 @@ class WholeBatchForward:
         if not self._can_slice(part, inputs):
             return self._unsliced(forward, **inputs)
         tokens, tag, own = self._slice(inputs)
-        output = self._as_whole(part, self._on_slice(part, forward, tag, own), tokens, tokens_of(inputs).shape[1])
+        length = tokens_of(inputs).shape[1]
+        with _noise_of_the_whole_sequence(self._embedding, length):
+            output = self._as_whole(part, self._on_slice(part, forward, tag, own), tokens, length)
         as_dict = inputs.get("return_dict")
         return output if (getattr(part.config, "return_dict", True) if as_dict is None else as_dict) else output.to_tuple()
 
@@ -119,6 +135,9 @@ class WholeBatchForward:
         trains = torch.is_grad_enabled() and part.training
         if not (trains or self.run.in_step or self._is_from_loader):
             return False
+        if not (trains or self.run.in_step):
+            StoreBarrier("A forward on a batch from a sequence-parallel loader", self.run.replicas.group).wait(
+                "Call the model on every rank. To run it on one, give it copies of the batch's tensors.", fail_if_alone=True)
         checksum = checksum_of(tokens if tokens.ndim == 2 else tokens[..., 0].float(),
                                *map(inputs.get, ("attention_mask", "position_ids")))
         checksums = gather_messages(checksum, self.run.replicas.group, tokens.device)
@@ -165,9 +184,8 @@ class WholeBatchForward:
             if not (is_flat or (tensor.ndim == 3 and tensor.shape[:2] == own_shape)):
                 raise ValueError(f"{type(part).__name__} computes {key} from each rank's slice, and it is not one "
                                  "vector for each token. Turn that output off, or train without sequence parallelism.")
-            vectors = tensor.flatten(0, -2)
             numbers = numbers_BS.flatten() if is_flat else numbers_BS
-            rows = Rows(tokens, Source(vectors, vectors.new_zeros((1, vectors.shape[1]))), numbers, numbers.ndim)
+            rows = Rows(tokens, Source.of(tensor.flatten(0, -2)), numbers, numbers.ndim)
             return rows.values() if key == "router_logits" else WholeTensor.of(rows)
 
         if (cache := models.cache_in(output)) is not None:
@@ -185,14 +203,28 @@ class WholeBatchForward:
 @torch.compiler.disable
 def _head_forward(forward: Callable, /, *args: Any, **kwargs: object) -> Any:
     rows = rows_of(args[0]) if len(args) == 1 and not kwargs else None
-    if rows is None or (hidden_ND := own_vectors(rows)) is None:
+    if rows is None or not has_no_head(rows):
         return forward(*args, **kwargs)
-    logits = forward(hidden_ND.unflatten(0, (rows.tokens.batch_size, -1)))
-    if (recipe := recipe_of(logits)) is None:
-        return from_own_vectors(rows, logits.flatten(0, 1))
-    source = Source(recipe.hidden_BSD.flatten(0, 1), recipe.sample[0], recipe.call,
-                    tuple(lasting_weights(recipe.call, recipe.weights)))
-    return WholeTensor.of(rows._replace(formula=source, family=None))
+
+    def head(hidden_nD: torch.Tensor) -> Source:
+        logits = forward(hidden_nD[None])
+        if (recipe := recipe_of(logits)) is None:
+            return Source.of(logits[0])
+        weights = lasting_weights(recipe.call, recipe.weights)
+        return Source(recipe.hidden_BSD.squeeze(0), recipe.sample[0], recipe.call, tuple(weights))
+
+    return through_layer(rows, head)
+
+
+@torch.compiler.disable
+def _noise_of_the_whole_sequence(embedding: nn.Module | None, length: int) -> ExitStack:
+    """NEFTune scales its noise by the length of what is embedded."""
+    with ExitStack() as stack:
+        if embedding is not None and (alpha := vars(embedding).get("neftune_noise_alpha")) is not None:
+            stack.enter_context(Patch(embedding, neftune_noise_alpha=alpha))
+            stack.enter_context(embedding.register_forward_pre_hook(
+                lambda module, ids: setattr(module, "neftune_noise_alpha", alpha * (ids[0].shape[1] / length)**0.5)))
+        return stack.pop_all()
 
 
 @torch.compiler.disable

@@ -77,9 +77,7 @@ class TiledCall:
         """The output for one token. None if it depends on another tensor with a gradient, which tiles would lose."""
         inputs, weights = self._split([tensor.detach() for tensor in tensors])
         first = (slice(1), ) * (self._dim + 1)
-        # Apart from a checkpoint's own saved tensors.
-        with self.replaying(), self._using(weights), saved_tensors_hooks(lambda saved: saved.detach(),
-                                                                         lambda saved: saved):
+        with self.replaying(), self._using(weights), _own_saved_tensors():
             output = self.function(*(tensor[first].contiguous() for tensor in inputs))
         return None if output.requires_grad else output
 
@@ -158,6 +156,11 @@ class TiledCall:
                     parameters[name] = weight
                     stack.callback(parameters.__setitem__, name, param)
             yield
+
+
+def _own_saved_tensors() -> saved_tensors_hooks:
+    """For a graph that ends within the forward, and that a checkpoint around the call must not see."""
+    return saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved)
 
 
 def _is_switch(key: str, value: object) -> bool:
@@ -241,7 +244,8 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: TiledCall, *tensors: torch.Tensor) -> torch.Tensor:
-        grads, total = call.gradients(tensors, ctx.needs_input_grad[1:], None)
+        with _own_saved_tensors():
+            grads, total = call.gradients(tensors, ctx.needs_input_grad[1:], None)
         ctx.save_for_backward(*grads)
         ctx.dtypes = [tensor.dtype for tensor in tensors]
         return total

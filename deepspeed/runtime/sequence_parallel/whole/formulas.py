@@ -53,11 +53,20 @@ class Formula:
 
 @dataclass(frozen=True, eq=False)
 class Source(Formula):
-    """This rank's vectors (B * s, D), or what a model's head makes of them with `weights`."""
+    """This rank's vectors (B * s, D), or what a model's head makes of them with `weights`.
+
+    Attributes:
+        places: if there are vectors for only some tokens, the row of each token of the slice.
+    """
     vectors: torch.Tensor
     sample: torch.Tensor
     head: TiledCall | None = None
     weights: tuple[torch.Tensor, ...] = ()
+    places: torch.Tensor | None = None
+
+    @classmethod
+    def of(cls, vectors: torch.Tensor) -> "Source":
+        return cls(vectors, vectors.new_zeros((1, vectors.shape[1])))
 
     def tensors(self) -> list[torch.Tensor]:
         return [self.vectors, *self.weights]
@@ -70,6 +79,7 @@ class Source(Formula):
             yield self
 
     def rows(self, tokens_n: torch.Tensor, local_n: torch.Tensor) -> torch.Tensor:
+        local_n = local_n if self.places is None else self.places[local_n]
         if len(local_n) and bool((local_n.diff() == 1).all()):
             return self.vectors.narrow(0, int(local_n[0]), len(local_n))
         return self.vectors.index_select(0, local_n.to(self.vectors.device))
@@ -99,6 +109,8 @@ class Operand(Formula):
     def rows(self, tokens_n: torch.Tensor, local_n: torch.Tensor) -> torch.Tensor:
         self._check()
         whole = self.tensor.to(self.sample.device).expand(self.shape).movedim(self.axis, -1)
+        if self.tensor.numel() == whole.shape[-1]:
+            return self.tensor.to(whole.device).reshape(1, -1).expand(len(tokens_n), -1)
         return whole[torch.unravel_index(self.places[tokens_n].to(whole.device), whole.shape[:-1])]
 
     def _check(self) -> None:

@@ -8,6 +8,7 @@ Each has the arguments of its namesake, with `Rows` for the first. NotImplemente
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from ..memory.tiled_loss import tile_log_probs
 from .formulas import Source, Step, heads_of
-from .tensor import Rows, WholeTensor, rows_of
+from .tensor import Rows, WholeTensor, is_among, is_pooled, rows_of
 
 
 def _is_along_vectors(rows: Rows, dim: object) -> bool:
@@ -35,7 +36,8 @@ def _for_each_token(rows: Rows, function: Callable, *args: object, **kwargs: obj
     def last(tile: torch.Tensor) -> torch.Tensor:
         return function(tile, *args, **kwargs)
 
-    if rows.family is None:
+    # A checkpoint that runs one piece again must save what it saved the first time.
+    if rows.family is None or (torch.is_grad_enabled() and rows.formula.requires_grad):
         return rows.tokens.values(rows.formula, numbers_N, last)
     key = Step.of(function, rows.formula, *args, **kwargs).key, torch.is_autocast_enabled(rows.formula.sample.device.type)
     if key not in rows.family.results:
@@ -150,30 +152,49 @@ def _kl_div(rows: Rows, target: torch.Tensor, reduction: str = "mean", log_targe
     return total / dict(sum=1, mean=terms.numel(), batchmean=len(terms))[reduction]
 
 
-def own_vectors(rows: Rows) -> torch.Tensor | None:
-    """(B * s, K), for all tokens of this rank's slice. None if that takes a head, or is known only for some."""
-    leaves = list(rows.formula.leaves())
-    if rows.axis != rows.numbers.ndim or heads_of(rows.formula) or not all(isinstance(x, Source) for x in leaves):
-        return None
+def _pad(rows: Rows, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> Any:
+    if mode != "constant" or any(pad[:2]) or rows.axis != rows.numbers.ndim:
+        return NotImplemented
+    formula = Step.of(torch.masked_fill, rows.formula, is_among(rows, rows.tokens.blank), value or 0)
+    return WholeTensor.of(Rows(rows.tokens, formula, functional.pad(rows.numbers, pad[2:], value=rows.tokens.blank), rows.axis))
+
+
+def has_no_head(rows: Rows) -> bool:
+    """Whether its vectors are last, and are real tokens' hidden states or made from those pointwise."""
+    return rows.axis == rows.numbers.ndim and not heads_of(rows.formula) and not (rows.numbers == rows.tokens.blank).any()
+
+
+def own_vectors(rows: Rows, tokens_n: torch.Tensor, local_n: torch.Tensor) -> torch.Tensor:
+    """(n, K), in one piece, for rows that have no head."""
     with torch.autocast(rows.formula.sample.device.type, enabled=False):
-        return rows.formula.on({leaf: leaf.tensors()[0] for leaf in leaves})
+        return rows.formula.on({leaf: leaf.rows(tokens_n, local_n) for leaf in rows.formula.leaves()})
 
 
-def from_own_vectors(rows: Rows, vectors_NK: torch.Tensor) -> torch.Tensor:
-    """The tensor of the same tokens as `rows`, with other vectors."""
-    source = Source(vectors_NK, vectors_NK.new_zeros((1, vectors_NK.shape[1])))
-    return WholeTensor.of(Rows(rows.tokens, source, rows.numbers, rows.axis))
+def through_layer(rows: Rows, layer: Callable[[torch.Tensor], Source]) -> torch.Tensor:
+    """Run `layer` now, on this rank's vectors (n, K) of rows that have no head. It gets at least one."""
+    tokens = rows.tokens
+    is_asked = torch.zeros(tokens.count, dtype=torch.bool, device="cpu")
+    is_asked[rows.numbers] = True
+    all_N = tokens.numbers(tokens.layout.seq_length).flatten()
+    own_n = all_N[tokens.own(all_N)[0]]
+    local_n = is_asked[own_n].nonzero()[:, 0]
+    # A copy of the vectors is not worth sparing a few of them.
+    if len(local_n) > 0.9 * len(own_n):
+        local_n = torch.arange(len(own_n), device="cpu")
+    elif not len(local_n):
+        local_n = local_n.new_zeros(1)
+    places = local_n.new_zeros(len(own_n)).index_copy_(0, local_n, torch.arange(len(local_n), device="cpu"))
+    source = replace(layer(own_vectors(rows, own_n[local_n], local_n)), places=places)
+    return WholeTensor.of(Rows(tokens, source, rows.numbers, rows.axis))
 
 
 def _layer(name: str, rows: Rows, *args: Any, **kwargs: Any) -> Any:
     """A layer of a head runs at once, since ZeRO-3 is about to release its weights."""
-    is_per_token = name != "layer_norm" or len(args[0]) == 1
-    is_few = rows.numbers.numel() <= rows.tokens.batch_size
-    if is_few or not is_per_token or kwargs.get("inplace") or (vectors_NK := own_vectors(rows)) is None:
+    is_per_token = bool(args) and len(args[0]) == 1 if name == "layer_norm" else name != "linear" or bool(args) and args[0].ndim == 2
+    if is_pooled(rows) or not is_per_token or kwargs.get("inplace") or not has_no_head(rows):
         return NotImplemented
     # Looked up now, since ZeRO-3 has a linear of its own.
-    result = getattr(functional, name)(vectors_NK, *args, **kwargs)
-    return from_own_vectors(rows, result) if result.ndim == 2 else NotImplemented
+    return through_layer(rows, lambda vectors: Source.of(getattr(functional, name)(vectors, *args, **kwargs)))
 
 
 WholeTensor.reductions.update(
@@ -189,6 +210,7 @@ WholeTensor.reductions.update(
     max=functools.partial(_extreme, torch.argmax, torch.return_types.max),
     min=functools.partial(_extreme, torch.argmin, torch.return_types.min),
     topk=_topk,
+    pad=_pad,
     getitem=_elements,
     cross_entropy=functools.partial(_class_loss, functional.cross_entropy),
     nll_loss=functools.partial(_class_loss, functional.nll_loss),

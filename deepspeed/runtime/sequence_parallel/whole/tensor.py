@@ -7,6 +7,7 @@ Views, indexing by token and pointwise operators only change which tokens are me
 computes the usual reductions from that, in tiles. Anything else gathers the tensor, and is exact too.
 """
 
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -30,7 +31,7 @@ _SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 # These reach for a tensor's memory without an operator.
 _NEED_MEMORY = {"numpy", "array", "tolist", "data_ptr", "reduce_ex", "deepcopy", "dlpack", "untyped_storage"}
 # After these, a gradient has to pass through the tensor itself.
-_WATCH_GRADIENT = {"register_hook", "retain_grad", "requires_grad", "set"}
+_WATCH_GRADIENT = {"register_hook", "retain_grad", "requires_grad", "set", "grad", "backward"}
 _DESCRIBE = {"get", "size", "dim", "numel", "len", "hash", "stride", "storage_offset", "is_floating_point"}
 _IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow"}
 _GATHERED = ("The whole sequence's logits or hidden states are gathered on every rank. That is exact, but their memory "
@@ -46,6 +47,8 @@ class _Storage:
     formula: Formula
     numbers_N: torch.Tensor
     gathered: torch.Tensor | None = None
+    # Whether a gradient may go round these tensors, straight to the formula's.
+    is_bypassed: bool = False
 
     @property
     def width(self) -> int:
@@ -144,20 +147,24 @@ class WholeTensor(DeferredOutput):
         name, first = full_name.strip("_"), args[0] if args else None
         writes = full_name == f"{name}_" or name == "setitem" or "out" in kwargs or name in _IN_PLACE_OPERATORS
         with torch._C.DisableTorchFunctionSubclass():
-            if not isinstance(first, cls) or name in _DESCRIBE:
+            if name in _DESCRIBE:
                 return func(*args, **kwargs)
+            if name in _WATCH_GRADIENT:
+                _watch_gradient(name, args, kwargs)
+                return func(*args, **kwargs)
+            if not isinstance(first, cls):
+                return func(*map(_lasting, args), **kwargs) if not writes else func(*args, **kwargs)
             if name in _NEED_MEMORY:
                 return func(first._gathered(name).requires_grad_(first.requires_grad), *args[1:], **kwargs)
-            if name in _WATCH_GRADIENT:
-                first._gathered(name)
             if writes or (rows := rows_of(first)) is None:
                 return func(*args, **kwargs)
-            if name in cls.reductions and (result := cls.reductions[name](rows, *args[1:], **
-                                                                          kwargs)) is not NotImplemented:
-                return result
-            if is_pooled(rows):
-                return func(rows.values(), *args[1:], **kwargs)
-            return func(*args, **kwargs)
+            result = _reduced(cls.reductions.get(name), rows, args[1:], kwargs)
+            if result is NotImplemented and is_pooled(rows):
+                result = func(rows.values(), *args[1:], **kwargs)
+            if result is NotImplemented:
+                return func(*map(_lasting, args), **kwargs)
+            _note_bypass(first)
+            return result
 
     @classmethod
     @torch.compiler.disable
@@ -171,9 +178,48 @@ class WholeTensor(DeferredOutput):
             if name.startswith("new_"):
                 return func(args[0]._memory.formula.sample, *args[1:], **kwargs)
             if (result := _deferred(func, args, kwargs)) is not None:
+                if not func.is_view:
+                    _note_bypass(*args)
                 return result
             plain = tree_map_only(cls, lambda tensor: tensor._gathered(name), (args, kwargs))
             return func(*plain[0], **plain[1])
+
+
+def _reduced(reduction: Callable | None, rows: Rows, rest: tuple, kwargs: dict) -> Any:
+    if reduction is None:
+        return NotImplemented
+    try:
+        inspect.signature(reduction).bind(rows, *rest, **kwargs)
+    except TypeError:
+        # torch has other spellings, such as axis for dim.
+        return NotImplemented
+    return reduction(rows, *rest, **kwargs)
+
+
+def _lasting(value: object) -> object:
+    """A formula reads its operands later, when ZeRO-3 has released a weight or the optimizer has changed it."""
+    if not torch.is_tensor(value) or isinstance(value, WholeTensor) or not value.requires_grad:
+        return value
+    is_weight = isinstance(value, torch.nn.Parameter) or isinstance(value._base, torch.nn.Parameter)
+    return value.clone() if is_weight else value
+
+
+def _note_bypass(*values: object) -> None:
+    for value in values:
+        if isinstance(value, WholeTensor) and value.requires_grad and torch.is_grad_enabled():
+            value._memory.is_bypassed = True
+
+
+def _watch_gradient(name: str, args: tuple, kwargs: dict) -> None:
+    """From now on every gradient passes through the tensors for which it is asked."""
+    asked = args[1:2] or kwargs.get("inputs") if name == "grad" else kwargs.get("inputs") if name == "backward" else args[0]
+    for tensor in tree_leaves(asked):
+        if isinstance(tensor, WholeTensor):
+            if tensor._memory.is_bypassed and tensor.requires_grad:
+                raise RuntimeError(
+                    "The gradient of a sequence-parallel model's logits or hidden states was asked for after they had "
+                    "been used without it. Call retain_grad() on them first, which gathers them.")
+            tensor._gathered(name)
 
 
 def is_pooled(rows: Rows) -> bool:
@@ -254,7 +300,8 @@ def _pointwise(func: Any, args: tuple, kwargs: dict) -> WholeTensor | None:
     if kwargs.get("device", first.device) != first.device or (kwargs.get("memory_format") == torch.contiguous_format
                                                               and not is_last):
         return None
-    formulas = {id(tensor): _aligned(tensor, rows, first.shape) for tensor in tensors}
+    dtype = next((tensor.dtype for tensor in tensors if tensor.ndim and tensor.is_floating_point()), None)
+    formulas = {id(tensor): _aligned(tensor, rows, first.shape, dtype) for tensor in tensors}
     if any(formula is None for formula in formulas.values()):
         return None
     args, kwargs = tree_map_only(torch.Tensor, lambda tensor: formulas[id(tensor)], (args, kwargs))
@@ -265,8 +312,12 @@ def _pointwise(func: Any, args: tuple, kwargs: dict) -> WholeTensor | None:
     return WholeTensor._new(rows._replace(formula=formula, family=rows.family if in_family else None))
 
 
-def _aligned(tensor: torch.Tensor, rows: Rows, shape: torch.Size) -> Formula | torch.Tensor | None:
-    """What stands for `tensor` in a tile of `rows`, which has `shape`. None if nothing can."""
+def _aligned(tensor: torch.Tensor, rows: Rows, shape: torch.Size, dtype: torch.dtype | None) -> Formula | torch.Tensor | None:
+    """What stands for `tensor` in a tile of `rows`, which has `shape`. None if nothing can.
+
+    Args:
+        dtype: that of the floating-point tensors beside it, if there are any.
+    """
     if isinstance(tensor, WholeTensor):
         own = rows_of(tensor)
         is_alike = own is not None and (own.axis, own.tokens.layout) == (rows.axis, rows.tokens.layout)
@@ -287,7 +338,14 @@ def _aligned(tensor: torch.Tensor, rows: Rows, shape: torch.Size) -> Formula | t
     operand = Operand(tensor.clone() if is_small else tensor, tuple(sizes), rows.axis, places, sample,
                       None if is_small or tensor.is_inference() else tensor._version)
     # A tensor without dimensions does not widen the result's dtype.
-    return operand if tensor.ndim else Step.of(torch.Tensor.to, operand, rows.formula.sample.dtype)
+    return operand if tensor.ndim or dtype is None else Step.of(torch.Tensor.to, operand, dtype)
+
+
+def is_among(rows: Rows, numbers: torch.Tensor | int) -> Operand:
+    """A mask to combine with the formula of `rows`."""
+    mask = torch.zeros(rows.tokens.count, 1, dtype=torch.bool, device="cpu")
+    mask[numbers] = True
+    return Operand(mask, tuple(mask.shape), 1, torch.arange(len(mask), device="cpu"), mask[:1].to(rows.formula.sample.device), None)
 
 
 def _in_place(func: Any, tensor: Any, rest: tuple, kwargs: dict) -> WholeTensor | None:
@@ -298,13 +356,9 @@ def _in_place(func: Any, tensor: Any, rest: tuple, kwargs: dict) -> WholeTensor 
     is_seen_by_autograd = rows.formula is memory.formula and (torch.is_grad_enabled() or not rows.formula.requires_grad)
     if not is_seen_by_autograd or len(memory.numbers_N.unique()) < len(memory.numbers_N):
         return None
-    changed = torch.zeros(rows.tokens.count, 1, dtype=torch.bool, device="cpu")
-    changed[rows.numbers.flatten()] = True
-    mask = Operand(changed, tuple(changed.shape), 1, torch.arange(len(changed), device="cpu"),
-                   changed[:1].to(tensor.device), None)
     result = Step.of(lambda tile, *others, **options: func(tile.clone(), *others, **options), memory.formula, *rest,
                      **kwargs)
-    memory.formula = Step.of(torch.where, mask, result, memory.formula)
+    memory.formula = Step.of(torch.where, is_among(rows, rows.numbers), result, memory.formula)
     return tensor
 
 

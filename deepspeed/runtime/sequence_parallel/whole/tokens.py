@@ -33,6 +33,8 @@ _ON_ALL_RANKS = ("Each rank holds a slice of them, so every rank must use them a
 class Tokens:
     """Those of one forward. They are numbered through the batch, padding included, and the numbers are on the host.
 
+    One more number, `blank`, stands for padding that is added to a result.
+
     Attributes:
         is_filler: the batch only keeps this replica in step, and gets no gradient.
         in_forward: the model's own code is running, which is the same on all ranks.
@@ -44,16 +46,21 @@ class Tokens:
     in_forward: bool = False
 
     @property
-    def count(self) -> int:
+    def blank(self) -> int:
         return self.batch_size * self.layout.seq_length
+
+    @property
+    def count(self) -> int:
+        return self.blank + 1
 
     def numbers(self, length: int) -> torch.Tensor:
         """(B, length), of the first tokens of each sample."""
-        return torch.arange(self.count, device="cpu").view(self.batch_size, -1)[:, :length]
+        return torch.arange(self.blank, device="cpu").view(self.batch_size, -1)[:, :length]
 
     def own(self, tokens_N: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Where this rank's tokens are among `tokens_N`, and where in its slice."""
         length = self.layout.slice_length
+        tokens_N = tokens_N % self.blank
         offsets_N = tokens_N % self.layout.seq_length - self.layout.start
         places_n = ((offsets_N >= 0) & (offsets_N < length)).nonzero()[:, 0]
         return places_n, (tokens_N // self.layout.seq_length * length + offsets_N)[places_n]

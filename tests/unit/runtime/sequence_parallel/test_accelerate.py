@@ -3,12 +3,14 @@
 # DeepSpeed Team
 """A loop of accelerate's prepare and backward, with the config block and nothing else."""
 
+import os
 from unittest import mock
 
 import accelerate
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate.utils import gather_object
 from torch.utils.data import DataLoader
 
 from deepspeed import comm as dist
@@ -78,7 +80,7 @@ def script_that_counts_tokens(accelerator, batch_size, count):
 def compare(run, count, **options):
     replicas = dist.get_world_size() // 2
     with alone():
-        want, want_figures = run(Accelerator(cpu=True, gradient_accumulation_steps=2), 2 * replicas, count)
+        want, want_figures = run(Accelerator(cpu=device().type == "cpu", gradient_accumulation_steps=2), 2 * replicas, count)
     got, figures = run(accelerator_with(gradient_accumulation_steps=2, **options), 2, count)
     assert_same_update(got, want)
     torch.testing.assert_close(figures, want_figures, rtol=1e-4, atol=1e-6)
@@ -133,6 +135,38 @@ class TestLoop(DistributedTest):
         torch.testing.assert_close(model(**dict(batch, attention_mask=square.tril())).loss, model(**batch).loss)
         with pytest.raises(ValueError, match="attention_mask must have one value"):
             model(**dict(batch, attention_mask=square.triu()))
+
+    def test_every_way_to_split_and_gather_counts_replicas(self):
+        accelerator = accelerator_with(0)
+        _, _, loader, _ = prepared(accelerator, 2, 4)
+        assert len(gather_object([ids for batch in loader for ids in batch["input_ids"].tolist()])) == 4
+        with accelerator.split_between_processes(list(range(6))) as part:
+            assert accelerator.gather_for_metrics(part) == list(range(6))
+        assert accelerator.reduce(torch.tensor(3, device=device())) == 3
+        if dist.get_rank() == 1:
+            accelerator.set_trigger()
+        assert accelerator.check_trigger()
+
+    def test_one_rank_alone_gets_an_error(self):
+        model, _, loader, _ = prepared(accelerator_with(0), 2, 2)
+        (batch, ), os.environ["DS_LONE_RANK_TIMEOUT"] = loader, "0.2"
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="iterate over it together"):
+                next(iter(loader))
+            with torch.no_grad():
+                assert model(batch["input_ids"].clone()).logits.isfinite().all()
+                with pytest.raises(RuntimeError, match="give it copies"):
+                    model(**batch)
+        dist.barrier()
+
+    def test_a_head_on_chunks_of_hidden_states_computes_each_token_once(self):
+        model, _, _, _ = prepared(accelerator_with(0), 2, 2)
+        ids = torch.arange(64, device=device())[None]
+        chunks = model.module.model(input_ids=ids).last_hidden_state.split(4, 1)
+        with TensorsMade() as seen:
+            for chunk in chunks:
+                model.module.lm_head(chunk).logsumexp(-1)
+        assert seen.most_logits() == 4
 
     def test_ranks_that_accelerate_does_not_see_are_refused(self):
         accelerator = accelerator_with(0)

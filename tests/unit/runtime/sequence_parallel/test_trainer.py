@@ -4,12 +4,15 @@
 """The real Trainer under sequence parallelism, against the same Trainer in one plain process."""
 
 import os
+from unittest import mock
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
 from torch.nn.functional import cross_entropy
+from transformers.models.qwen2.modeling_qwen2 import Qwen2RMSNorm
 
 from deepspeed import comm as dist
 from deepspeed import sequence_parallel_log_probs, sequence_parallel_loss
@@ -70,6 +73,28 @@ class OwnLoss(transformers.Trainer):
         return (losses + size / 100).mean() * torch.rand(()).item() + self.model.model.norm.weight.square().sum() / 100
 
 
+class WithValues(torch.nn.Module):
+    """A script's own module around the model."""
+
+    def __init__(self, model, head):
+        super().__init__()
+        self.model, self.config, self.head = model, model.config, with_known_values(head)
+
+    def forward(self, input_ids, attention_mask, labels):
+        outputs, labelled = self.model(input_ids, attention_mask, output_hidden_states=True), labels != -100
+        losses = cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none").sum(1)
+        values = self.head(outputs.hidden_states[-1])[..., 0]
+        return dict(loss=((losses + (values.square() * labelled).sum(1)) / labelled.sum(1)).mean())
+
+
+def narrow_head():
+    return torch.nn.Sequential(torch.nn.Linear(32, 4), torch.nn.Tanh(), torch.nn.Linear(4, 1))
+
+
+def normed_head():
+    return torch.nn.Sequential(Qwen2RMSNorm(32), torch.nn.Linear(32, 32), torch.nn.GELU(), torch.nn.Linear(32, 1))
+
+
 class TestTraining(DistributedTest):
 
     @pytest.mark.parametrize("route", ROUTES)
@@ -107,6 +132,17 @@ class TestTraining(DistributedTest):
     @pytest.mark.parametrize("route", ROUTES)
     def test_a_loss_of_the_scripts_own(self, tmp_path, route):
         check(tmp_path, maker(model_folder(tmp_path), kind=OwnLoss), route, stage=2)
+
+    def test_a_value_head_in_a_module_of_the_scripts_own(self, tmp_path):
+        check(tmp_path, maker(model_folder(tmp_path), change=lambda model: WithValues(model, normed_head())), max_steps=2)
+
+    def test_neftune_has_the_noise_of_the_whole_sequence(self, tmp_path):
+        make = maker(model_folder(tmp_path), [dict(input_ids=list(range(3, 67)))] * 4)
+        trainer = make(arguments(tmp_path, "block", stage=1, max_steps=1, neftune_noise_alpha=5.0))
+        bounds = []
+        with mock.patch.object(torch.Tensor, "uniform_", lambda noise, low, high: bounds.append(high) or noise):
+            trainer.train()
+        assert float(bounds[0]) == pytest.approx(5 / (64 * 32)**0.5)
 
     def test_the_forks_own_functions_take_whole_batches(self, tmp_path):
 
@@ -203,27 +239,30 @@ class TestSeveralReplicas(DistributedTest):
               eval_strategy="epoch",
               include_num_input_tokens_seen="non_padding",
               then=lambda trainer: trainer.predict(samples(5)).label_ids[:, 0].shape,
-              gathers=True,
-              ignored=["total_flos"])
+              gathers=True)
 
     @pytest.mark.parametrize("count", [9, 11])
     def test_a_mean_over_samples(self, tmp_path, count):
 
         class Mean(transformers.Trainer):
 
-            def compute_loss(self, model, inputs, **_):
-                self.model_accepts_loss_kwargs = False
-                labels = inputs.pop("labels")[:, 1:]
-                losses = cross_entropy(model(**inputs).logits[:, :-1].mT, labels, reduction="none")
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                labels, outputs = inputs["labels"][:, 1:], model(**inputs, num_items_in_batch=num_items_in_batch)
+                losses = cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none")
                 return (losses.sum(1) / (labels != -100).sum(1)).mean()
 
-        def make(values):
-            trainer = maker(model_folder_, samples(count), Mean)(values)
-            trainer.model_accepts_loss_kwargs = False
-            return trainer
+        check(tmp_path, maker(model_folder(tmp_path), samples(count), Mean), stage=1, ignored=["total_flos"])
 
-        model_folder_ = model_folder(tmp_path)
-        check(tmp_path, make, stage=1, ignored=["total_flos"])
+    def test_a_filler_has_labels_to_divide_by(self, tmp_path):
+        make = maker(model_folder(tmp_path), samples(9), change=lambda model: WithValues(model, narrow_head()))
+        check(tmp_path, make, stage=1)
+
+    def test_logits_of_unequal_lengths_are_not_gathered_for_metrics(self, tmp_path):
+        make = maker(model_folder(tmp_path),
+                     preprocess_logits_for_metrics=lambda logits, labels: logits.amax(-1) * (labels != -100),
+                     compute_metrics=lambda prediction: dict(total=prediction.predictions.clip(0).sum()),
+                     data_collator=transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False))
+        check(tmp_path, make, eval_strategy="epoch", max_steps=1)
 
     @pytest.mark.parametrize("drop_last", [False, True])
     def test_a_stream(self, tmp_path, drop_last):
@@ -286,7 +325,7 @@ class TestEvaluation(DistributedTest):
         trainer = check(tmp_path, make, eval_strategy="epoch", block=dict(tiled_loss=3), max_steps=1)
         with TensorsMade() as seen:
             trainer.evaluate([dict(input_ids=list(range(3, 43)))])
-        assert (seen.most_logits(), seen.most_rows(48)) == (3, 20), seen.made
+        assert (seen.most_logits(), seen.most_rows(48)) == (3, 20), (seen.most_logits(), seen.most_rows(48))
 
     def test_before_any_training(self, tmp_path):
         make = maker(model_folder(tmp_path))
@@ -412,6 +451,38 @@ class TestScriptsAndErrors(DistributedTest):
 
         with pytest.raises(ValueError, match="different batches, under Apart"):
             maker(model_folder(tmp_path), kind=Apart)(arguments(tmp_path, "block", stage=1)).train()
+
+    def test_a_loss_from_a_hook_on_an_inner_layer_is_refused(self, tmp_path):
+
+        class Hooked(transformers.Trainer):
+
+            def compute_loss(self, model, inputs, **_):
+                found = []
+                with self.model.model.layers[0].mlp.register_forward_hook(lambda *call: found.append(call[2])):
+                    return model(**inputs).loss + found[0][:, -1].square().mean()
+
+        with pytest.raises(ValueError, match="under Hooked.*output_hidden_states"):
+            maker(model_folder(tmp_path), kind=Hooked)(arguments(tmp_path, "block", stage=1)).train()
+
+    def test_a_save_model_of_the_scripts_own_is_left_alone(self, tmp_path):
+
+        class Own(transformers.Trainer):
+
+            def save_model(self, output_dir="mine", **options):
+                return output_dir, options
+
+        assert maker(model_folder(tmp_path), kind=Own)(arguments(tmp_path, "none")).save_model() == ("mine", {})
+
+    def test_each_trial_of_a_search_starts_afresh(self, tmp_path):
+
+        def make(values):
+            trainer = maker(folder)(values)
+            accelerate.state.AcceleratorState._reset_state()
+            trainer.create_accelerator_and_postprocess()
+            return trainer
+
+        folder = model_folder(tmp_path)
+        check(tmp_path, make, stage=1, max_steps=1)
 
     def test_a_bad_sample_raises_on_every_rank(self, tmp_path):
         with pytest.raises((KeyError, ValueError), match="input_ids"):

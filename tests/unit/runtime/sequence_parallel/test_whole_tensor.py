@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.context import SliceLayout
@@ -77,6 +78,11 @@ def entropy_in_chunks(x, ids, **_):
     return torch.cat([-(chunk.exp() * chunk).sum(-1) for chunk in chunks])
 
 
+def checkpointed_chunks(x, ids, **_):
+    pairs = zip(x.reshape(-1, V).split(7), ids.flatten().split(7), strict=True)
+    return sum(checkpoint(lambda x, ids: F.cross_entropy(x, ids) + x.logsumexp(-1).sum(), *pair, use_reentrant=False) for pair in pairs)
+
+
 def with_ignored(ids):
     return ids.masked_fill(ids % 3 == 0, -100)
 
@@ -102,6 +108,9 @@ SLICED = {
     "teacher": lambda x, ids, teacher, **_: F.kl_div(x.log_softmax(-1), teacher.softmax(-1), reduction="batchmean"),
     "last_token": lambda x, ids, **_: x[:, -1].cumsum(-1),
     "divided_in_place": divided_in_place,
+    "a_number_with_a_gradient": lambda x, scale, **_: torch.where(x > 0, x, scale).sum(-1) + ((x > 0) * scale).sum(-1),
+    "padded": lambda x, **_: F.pad(x, (0, 0, 1, 2), value=-100.0).amax(-1),
+    "checkpointed_chunks": checkpointed_chunks,
     "without_grad": without_grad,
     "a_head_on_hidden_states": lambda x, ids, hidden, weight, **_: F.linear(F.layer_norm(hidden, (D, )).tanh(), weight[:2]),
 }
@@ -114,6 +123,7 @@ GATHERED = {
     "a_kernel": lambda x, ids, **_: Kernel.apply(x[:, 1:] * 2),
     "written_through_a_view": written_through_a_view,
     "hooked": hooked,
+    "another_spelling": lambda x, **_: x.max(axis=-1).values,
     "joined": lambda x, ids, **_: torch.cat((x, x * 2)).sum(-1),
 }
 # Each keeps the vocabulary last.
@@ -208,6 +218,13 @@ class TestWholeTensor(DistributedTest):
         for name in ("classes_second", "take_along_dim"):
             with pytest.raises(IndexError, match=f"0 to {V - 1}"):
                 SLICED[name](**values)
+
+    def test_a_gradient_that_is_asked_for_too_late(self):
+        x = inputs(True)[0]["x"]
+        loss = (x * 2).logsumexp(-1).sum()
+        for ask in (x.retain_grad, lambda: torch.autograd.grad(loss, x)):
+            with pytest.raises(RuntimeError, match="retain_grad"):
+                ask()
 
     def test_an_operand_that_changes_is_noticed(self):
         teacher = torch.ones(B, S, V, device=device())

@@ -18,6 +18,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from deepspeed import comm as dist
 from deepspeed import zero
+from deepspeed.accelerator import get_accelerator
 from unit.oracle import VOCABULARY, Step, assert_same_update, device, engine_config, saved, tiny_model, whole_weights
 from unit.util import let_accelerate_see_the_ranks, logged_warnings
 from unit.versions import before
@@ -75,11 +76,14 @@ def forget_accelerate():
 def alone():
     """To transformers and accelerate, this rank is the only process."""
     forget_accelerate()
+    own_device = get_accelerator().current_device()
     with mock.patch.dict(os.environ), mock.patch.object(accelerate.PartialState, "_prepare_backend", _PREPARE_BACKEND):
         for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(key, None)
-        with mock.patch("torch.distributed.is_initialized", lambda: False):
+        # Trainer would spread the model over all GPUs that it sees.
+        with mock.patch("torch.distributed.is_initialized", lambda: False), mock.patch("torch.cuda.device_count", lambda: 1):
             yield
+    get_accelerator().set_device(own_device)
     forget_accelerate()
 
 
@@ -103,7 +107,7 @@ def arguments(tmp_path, route, *, stage=3, size=2, block=None, config=None, **op
     if route == "plain":
         for key in ("per_device_train_batch_size", "per_device_eval_batch_size"):
             values[key] *= torch.distributed.GroupMember.WORLD.size() // size
-        return dict(values, use_cpu=True)
+        return dict(values, use_cpu=device().type == "cpu")
     let_accelerate_see_the_ranks()
     automatic = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps",
                                "gradient_clipping"), "auto")

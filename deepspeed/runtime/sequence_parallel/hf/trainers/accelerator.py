@@ -4,15 +4,18 @@
 """An Accelerator for which each sequence-parallel group is one process."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.nn import functional
 
 from deepspeed.runtime.hf_internals import callers
 from deepspeed.utils.patching import Handles, Patch
 
+from ...whole.tensor import WholeTensor
 from ..whole_batch import ReplicaRun
 from .loader import ReplicaLoader
 
@@ -39,7 +42,14 @@ class AcceleratorRun(ReplicaRun):
 
     def activate(self) -> None:
         """A collective, the first time, which makes the groups."""
+        from accelerate.state import AcceleratorState
+
         self.is_active = self.replicas.group is not None
+        _divert_gathers()
+        if AcceleratorState._shared_state.get(callers.RUN) is not self:
+            # accelerate empties this when the process is done with its Accelerators.
+            AcceleratorState._shared_state[callers.RUN] = self
+            self.handles.add(functools.partial(AcceleratorState._shared_state.pop, callers.RUN, None))
 
     def remove(self) -> None:
         self.handles.remove()
@@ -102,6 +112,7 @@ class _ReplicaAccelerator:
     def _prepare_deepspeed(self, *args: object) -> tuple:
         from accelerate.scheduler import AcceleratedScheduler
 
+        self.ds_replica_run.activate()
         prepared = super()._prepare_deepspeed(*args)  # type: ignore[misc]
         for scheduler in prepared:
             if type(scheduler) is AcceleratedScheduler:
@@ -109,6 +120,32 @@ class _ReplicaAccelerator:
                 step = functools.partial(_counting_replicas, self.ds_replica_run, scheduler.step)
                 self.ds_replica_run.handles.add(Patch(scheduler, step=step).install())
         return prepared
+
+    @contextmanager
+    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator:
+        with ExitStack() as stack:
+            split = super().split_between_processes(inputs, apply_padding)  # type: ignore[misc]
+            yield _counting_replicas(self.ds_replica_run, stack.enter_context, split)
+
+    def check_trigger(self) -> bool:
+        """Any rank may have set it."""
+        from accelerate.utils import reduce
+
+        with Patch(self, reduce=functools.partial(reduce, reduction="sum")):
+            return super().check_trigger()  # type: ignore[misc]
+
+    def pad_across_processes(self, tensor: Any, dim: int = 0, pad_index: int = 0, pad_first: bool = False) -> Any:
+        from accelerate.utils import recursively_apply
+
+        def padded(own: torch.Tensor) -> torch.Tensor:
+            """accelerate would copy it into a larger tensor, and so gather it."""
+            if not isinstance(own, WholeTensor) or not 0 <= dim < own.ndim - 1:
+                return own
+            longest = max(self.ds_replica_run.replicas.gather_object(own.shape[dim]))
+            ends = (longest - own.shape[dim], 0) if pad_first else (0, longest - own.shape[dim])
+            return functional.pad(own, (0, 0) * (own.ndim - 1 - dim) + ends, value=pad_index) if any(ends) else own
+
+        return super().pad_across_processes(recursively_apply(padded, tensor), dim, pad_index, pad_first)  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor, **kwargs: object) -> None:
         super().backward(self.ds_replica_run.weighted(loss), **kwargs)  # type: ignore[misc]
@@ -149,7 +186,23 @@ def _subclass(original: type) -> type:
 def _counting_replicas(run: AcceleratorRun, function: Callable, /, *args: object, **kwargs: object) -> Any:
     from accelerate.state import AcceleratorState, PartialState
 
-    count = run.replicas.count
-    with Patch(PartialState._shared_state, num_processes=count), Patch(AcceleratorState._shared_state,
-                                                                       num_processes=count):
+    view = dict(num_processes=run.replicas.count, process_index=run.replicas.index)
+    with Patch(PartialState._shared_state, **view), Patch(AcceleratorState._shared_state, **view):
         return function(*args, **kwargs)
+
+
+@functools.cache
+def _divert_gathers() -> None:
+    """TRL and scripts also call accelerate's gather functions directly. Without an active run they are as they were."""
+    from accelerate.state import AcceleratorState
+    from accelerate.utils import operations
+
+    def diverted(original: Callable, own: Callable, data: object) -> Any:
+        run = AcceleratorState._shared_state.get(callers.RUN)
+        return original(data) if run is None else own(run, data)
+
+    for name, own in dict(_gpu_gather=AcceleratorRun.gather, _gpu_gather_object=AcceleratorRun.gather_object).items():
+        if not hasattr(operations, name):
+            raise RuntimeError(f"Sequence parallelism needs accelerate.utils.operations.{name}, which this accelerate "
+                               "does not have. Install one that DeepSpeed is tested with: pip install accelerate==1.16.0")
+        Patch(operations, **{name: functools.partial(diverted, getattr(operations, name), own)}).install()

@@ -11,13 +11,15 @@ from deepspeed.comm.world import find_world
 from deepspeed.runtime.config_batch import count_replicas
 from deepspeed.runtime.config_input import DeepSpeedConfigError, normalize_config
 from deepspeed.runtime.hf_internals import callers
-from deepspeed.utils.patching import Patch
+from deepspeed.utils.patching import Handles, Patch
 
 from ...config import KEY, read_sequence_parallel_config
 from ...data.replicas import Replicas
 from .accelerator import AcceleratorRun
 from .saving import stream_saves
 from .trainer import TrainerHooks, is_written_for_slices
+
+_HOOKS = "_ds_hooks"
 
 
 def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
@@ -32,7 +34,9 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
         return
     vars(accelerator)[callers.RUN] = None
     if trainer is not None:
-        stream_saves(trainer)
+        # A hyperparameter search makes an Accelerator for each trial.
+        vars(trainer).pop(_HOOKS, Handles()).remove()
+        vars(trainer)[_HOOKS] = stream_saves(trainer)
     parallelism = getattr(accelerator, "parallelism_config", None) if "state" in vars(accelerator) else None
     named_size = getattr(parallelism, "sp_size", 1)
     if named_size > 1 and block is not None and block.size != named_size:
@@ -47,7 +51,7 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
     if size == 1 or takes_slices or find_world() is None:
         return
     count_replicas({KEY: dict(size=size)})
-    run = AcceleratorRun(Replicas(size), "accelerate" if trainer is None else type(trainer).__name__)
+    run = AcceleratorRun(Replicas(size), "accelerate" if trainer is None else type(trainer).__name__, trainer is None)
     with run.handles.removed_on_error():
         if named_size > 1:
             # Trainer and accelerate would slice batches and weight losses themselves.
@@ -57,6 +61,7 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
         run.install(accelerator, is_active=trainer is None)
         if trainer is not None:
             TrainerHooks(trainer, run, config)
+            vars(trainer)[_HOOKS].add(run.handles)
 
 
 def _given_types(frame: FrameType | None) -> set[str]:

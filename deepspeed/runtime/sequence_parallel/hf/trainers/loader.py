@@ -13,12 +13,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from deepspeed import comm as dist
+from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.hf_internals import loaders as hf_loaders
 from deepspeed.utils.patching import Patch
 
 from ...data import source
 from ...data.facade import LoaderFacade
-from ...data.whole_loader import Counted, deal, round_of
+from ...data.whole_loader import Counted, deal, round_of, without_labels
 from ..whole_batch import ReplicaRun
 
 
@@ -143,6 +144,7 @@ class ReplicaLoader(LoaderFacade):
         from accelerate.utils import send_to_device
 
         run, start, self._resuming = self._run, self._position if self._resuming else {}, False
+        StoreBarrier("A sequence-parallel loader").wait("All ranks must iterate over it together.", fail_if_alone=True)
         batches, at_once = self._read()
         with source.replaying(self.dl, start.get("random")):
             random = run.replicas.gather_object(source.random_state(self.dl))[0] if self.use_stateful_dataloader else None
@@ -154,6 +156,8 @@ class ReplicaLoader(LoaderFacade):
                 if current.is_last:
                     current = current._replace(remainder=self._remainder(sum(current.samples)))
                 batch = batch if self.device is None else send_to_device(batch, self.device)
+                if current.is_filler and run.script_counts_labels:
+                    batch = without_labels(batch, min_dims=2)
                 current.put_on(batch)
                 run.replicas.share_random_state()
                 run.round, self.remainder = current, current.remainder or 0

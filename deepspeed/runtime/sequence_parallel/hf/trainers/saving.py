@@ -11,21 +11,23 @@ from typing import Any
 from deepspeed.runtime.hf_internals import saving
 from deepspeed.runtime.saving import export
 from deepspeed.utils.method_patching import MethodPatch
-from deepspeed.utils.patching import Patch
+from deepspeed.utils.patching import Handles, Patch
 
 
-def stream_saves(trainer: Any) -> None:
-    MethodPatch(trainer, "save_model", functools.partial(_save_model, trainer))
+def stream_saves(trainer: Any) -> Handles:
+    """A script's own way to save is left alone, since it expects the state dict."""
+    if any(getattr(trainer, name).__module__ != "transformers.trainer" for name in ("save_model", "_save")):
+        return Handles()
+    return Handles(MethodPatch(trainer, "save_model", functools.partial(_save_model, trainer)))
 
 
 def _can_stream(trainer: Any) -> bool:
-    """A script's own way to save expects the state dict, and the export writes on one node."""
+    """The export writes on one node only."""
     engine = trainer.deepspeed
     if engine is None or not engine.zero_optimization_partition_weights() or trainer.args.save_on_each_node:
         return False
-    is_stock = all(method.__module__ == "transformers.trainer" for method in (type(trainer).save_model, trainer._save))
     is_split = max(engine.mp_world_size, engine.autotp_size()) > 1 or engine.has_moe_layers
-    return is_stock and not is_split and saving.is_exportable(trainer.model)
+    return not is_split and saving.is_exportable(trainer.model)
 
 
 def _save_model(trainer: Any, original: Callable, output_dir: str | None = None, _internal_call: bool = False, **others:

@@ -17,7 +17,8 @@ from deepspeed.runtime.hf_internals.names import missing_name_error
 from deepspeed.utils.method_patching import MethodPatch
 from deepspeed.utils.patching import Patch
 
-from ...data.whole_loader import Round, round_of
+from ...data.whole_loader import Round, round_of, without_labels
+from ...loss.graph import walk
 from . import trl
 from .accelerator import AcceleratorRun
 from .loader import ReplicaLoader
@@ -97,24 +98,29 @@ class TrainerHooks:
     def _batch_samples(self, get_samples: Callable, batches: Iterator, /, *args: object, **kwargs: object) -> Any:
 
         def noted(batch: object) -> object:
-            self._rounds[id(batch)] = self._run.round
-            return batch
+            current = self._run.round
+            self._rounds[id(batch)] = current
+            if current is None or not current.is_filler:
+                return batch
+            blank = without_labels(batch)
+            fillers[id(blank)] = blank, batch
+            return blank
 
+        # Trainer counts the labels here. The loss then gets a filler's real ones, which it can divide by or index with.
+        fillers: dict[int, tuple[object, object]] = {}
         self._rounds.clear()
         self._run.in_batch = False
         samples, *rest = get_samples(map(noted, batches), *args, **kwargs)
-        return _Window(samples, self._begin_batch) if type(samples) is list else samples, *rest
+        if type(samples) is list:
+            samples = _Window([fillers.get(id(batch), (batch, ))[-1] for batch in samples], self._begin_batch)
+        return samples, *rest
 
     def _begin_batch(self, inputs: object) -> None:
         self._run.round, self._run.in_batch = self._rounds.get(id(inputs)) or round_of(inputs), True
 
     def _training_step(self, step: Callable, model: object, inputs: object, num_items_in_batch: object = None) -> Any:
-        trainer, run = self._trainer, self._run
+        run = self._run
         self._begin_batch(inputs)
-        if (is_scaled := getattr(trainer, "loss_is_scaled_for_ga", None)) is None:
-            is_scaled = trainer.compute_loss_func is not None or (trainer.model_accepts_loss_kwargs
-                                                                  and num_items_in_batch is not None)
-        run.loss_is_share = is_scaled
         # A resume restores each rank's own state after the loader has shared one.
         run.replicas.share_random_state()
         with self._step():
@@ -126,28 +132,26 @@ class TrainerHooks:
             return step(*args, **kwargs)
 
     def _step(self) -> ExitStack:
-        """The libraries' own gather functions count replicas in it too."""
-        from accelerate.utils import operations
-
-        run, gathers = self._run, dict(_gpu_gather=self._run.gather, _gpu_gather_object=self._run.gather_object)
-        if missing := [name for name in gathers if not hasattr(operations, name)]:
-            raise RuntimeError(f"{run.owner} needs accelerate.utils.operations.{missing[0]} under sequence parallelism, "
-                               "which this accelerate does not have. Install accelerate 1.16.")
+        run = self._run
         run.activate()
         run.in_batch = True
         with ExitStack() as stack:
             stack.enter_context(Patch(run, in_step=True))
-            stack.enter_context(Patch(operations, **gathers))
             stack.enter_context(trl.without_logit_kernels())
             return stack.pop_all()
 
     def _compute_loss(self, compute: Callable, /, *args: object, **kwargs: object) -> Any:
-        result, run = compute(*args, **kwargs), self._run
-        is_share = kwargs.get("num_items_in_batch") is not None and self._trainer.args.average_tokens_across_devices
-        if self._trainer.model.training or not is_share or run.round is None or not run.round.is_uneven:
-            return result
-        # Evaluation weights each replica's loss by its samples, which is right only for the loss of the whole round.
-        loss = run.gather(result[0] if isinstance(result, tuple) else result).sum() / run.replicas.count
+        """Where the replicas have unequal batches, it matters whether the loss is divided by the count of labels."""
+        run, count = self._run, kwargs.get("num_items_in_batch")
+        run.loss_is_share = False
+        if run.round is None or not run.round.is_uneven or not torch.is_tensor(count):
+            return compute(*args, **kwargs)
+        result = compute(*args, **{**kwargs, "num_items_in_batch": (count := _Count.of(count))})
+        loss = result[0] if isinstance(result, tuple) else result
+        run.loss_is_share = count.has_gone_into(loss)
+        if run.loss_is_share and not self._trainer.model.training and self._trainer.args.average_tokens_across_devices:
+            # Evaluation weights each replica's loss by its samples, which is right only for the whole round's loss.
+            loss = run.gather(loss).sum() / run.replicas.count
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _operations(self, count: Callable, inputs: object) -> float:
@@ -158,6 +162,32 @@ class TrainerHooks:
     def _between_batches(self, method: Callable, /, *args: object, **kwargs: object) -> Any:
         self._run.in_batch = False
         return method(*args, **kwargs)
+
+
+class _Count(torch.Tensor):
+    """The count of labels, as a leaf of the graph. It notes the torch functions that are called on it."""
+
+    uses: set[str]
+
+    @classmethod
+    def of(cls, count: torch.Tensor) -> "_Count":
+        watched: Any = torch.Tensor._make_subclass(cls, count.float(), True)
+        watched.uses = set()
+        return watched
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        for count in filter(lambda value: isinstance(value, cls), args):
+            count.uses.add(getattr(func, "__name__", ""))
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    def has_gone_into(self, loss: torch.Tensor) -> bool:
+        """A model may divide a loss by it which the script then drops. Only a graph shows that."""
+        if loss.grad_fn is None:
+            return bool(self.uses - {"__get__"})
+        _, found = walk([loss.grad_fn], stop=lambda node: getattr(node, "variable", None) is self)
+        return bool(found or self.uses & {"item", "__int__", "__float__"})
 
 
 class _Window(list):
