@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Shows that the memory which grows with length falls as 1/SP in the SFT, DPO and GRPO examples.
 
-    python benchmarks/trainer_memory.py [--entries 100 200] [--sizes 1 2 4]
+    python benchmarks/trainer_memory.py [--entries 200 400] [--sizes 1 2 4]
 
 It runs each example's trainer for one step, on as many ranks as the sequence-parallel size, with a small model of a
 Llama 3 layer's proportions. The figure is the slope of the worst rank's peak between the two lengths: resident memory
@@ -23,6 +23,7 @@ from pathlib import Path
 import tokenizers
 import torch
 import transformers
+from accelerate.state import AcceleratorState
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
@@ -31,21 +32,34 @@ from result_tables import print_header, print_row
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 TOKENS_PER_ENTRY, TOLERANCE = 6, 0.15
-MODEL = dict(vocab_size=8192, hidden_size=256, intermediate_size=896, num_hidden_layers=4, num_attention_heads=16,
-             num_key_value_heads=4, max_position_embeddings=1 << 17, pad_token_id=0, eos_token_id=1)
+MODEL = dict(vocab_size=2048,
+             hidden_size=256,
+             intermediate_size=896,
+             num_hidden_layers=2,
+             num_attention_heads=16,
+             num_key_value_heads=4,
+             max_position_embeddings=1 << 17,
+             pad_token_id=0,
+             eos_token_id=1)
 
 
 def write_model(folder: Path) -> None:
     words = ["<pad>", "<eos>", "Locker", "has", "code", ".", *(f"{number:03d}" for number in range(1000))]
     words += [f"w{number}" for number in range(len(words), MODEL["vocab_size"])]
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, unk_token="."))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({
+            word: n
+            for n, word in enumerate(words)
+        }, unk_token="."))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>").save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>",
+                                         eos_token="<eos>").save_pretrained(folder)
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**MODEL)).save_pretrained(folder)
 
 
 def resident(key: str) -> int:
-    return 1024 * int(next(line for line in Path("/proc/self/status").read_text().splitlines() if key in line).split()[1])
+    return 1024 * int(
+        next(line for line in Path("/proc/self/status").read_text().splitlines() if key in line).split()[1])
 
 
 class Peak(transformers.TrainerCallback):
@@ -71,11 +85,20 @@ def measure(example: str, entries: int, folder: Path) -> None:
     # M_MMAP_THRESHOLD: a freed tensor goes back to the system at once.
     ctypes.CDLL("libc.so.6").mallopt(-3, 16384)
     os.environ.update(LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], HF_HUB_DISABLE_TELEMETRY="1")
+    # The buffers of TRL's head grow up to a tile of 4,096 tokens. On real lengths they are a constant, and so here.
+    vars(importlib.import_module("trl.kernels.chunked_logprob"))["TOKEN_CHUNK_SIZE"] = 128
+    AcceleratorState._reset_state()
     sys.path.insert(0, str(EXAMPLES))
     config = json.loads((EXAMPLES / "ds_config.json").read_text(encoding="utf-8"))
     config["sequence_parallel"]["size"] = dist.get_world_size()
     (path := folder / f"config{dist.get_rank()}.json").write_text(json.dumps(config), encoding="utf-8")
-    options = dict(model=folder, output_dir=folder / "out", deepspeed=path, entries=entries, samples=2, max_steps=2, save_strategy="no")
+    options = dict(model=folder,
+                   output_dir=folder / "out",
+                   deepspeed=path,
+                   entries=entries,
+                   samples=2,
+                   max_steps=2,
+                   save_strategy="no")
     trainer = importlib.import_module(example).make_trainer([f"--{key}={value}" for key, value in options.items()])
     trainer.add_callback(peak := Peak())
     trainer.train()
@@ -87,7 +110,7 @@ def measure(example: str, entries: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--entries", type=int, nargs=2, default=[500, 1000], help=f"of {TOKENS_PER_ENTRY} tokens each")
+    parser.add_argument("--entries", type=int, nargs=2, default=[200, 400], help=f"of {TOKENS_PER_ENTRY} tokens each")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--examples", nargs="+", default=["sft", "dpo", "grpo"])
     options = parser.parse_args()
@@ -100,15 +123,16 @@ def main() -> None:
             first = None
             for size in options.sizes:
                 peaks = []
-                for entries in options.entries:
-                    with RankPool(size, timeout=1800) as ranks:
+                with RankPool(size, timeout=1800) as ranks:
+                    for entries in options.entries:
                         if failure := ranks.run(measure, example, entries, folder):
                             sys.exit(failure.trace or failure.reason)
-                    peaks.append(int((folder / "peak").read_text()))
+                        peaks.append(int((folder / "peak").read_text()))
                 slope = (peaks[1] - peaks[0]) / (lengths[1] - lengths[0])
                 first = first or slope * size
                 worst = max(worst, ratio := slope * size / first)
-                print_row(example.upper(), str(size), *(f"{peak / 2**20:.0f} MiB" for peak in peaks), f"{slope / 1024:.1f} KiB", f"{ratio:.2f}")
+                print_row(example.upper(), str(size), *(f"{peak / 2**20:.0f} MiB" for peak in peaks),
+                          f"{slope / 1024:.1f} KiB", f"{ratio:.2f}")
     if worst > 1 + TOLERANCE:
         sys.exit(f"A rank's memory for each token is {worst:.2f} times its share.")
 

@@ -12,7 +12,6 @@ import trl
 from lookup_task import parse
 
 
-
 def make_trainer(argv: list[str] | None = None) -> trl.DPOTrainer:
     task, config = parse(trl.DPOConfig, argv, per_device_train_batch_size=1, max_length=None)
     # TRL loads the reference model itself. It is sharded and sliced too.

@@ -18,7 +18,11 @@ def right_digits(completions: list[str], chosen: list[str], **_: object) -> list
 
 
 def make_trainer(argv: list[str] | None = None) -> trl.GRPOTrainer:
-    task, config = parse(trl.GRPOConfig, argv, per_device_train_batch_size=4, num_generations=4, max_completion_length=4)
+    task, config = parse(trl.GRPOConfig,
+                         argv,
+                         per_device_train_batch_size=4,
+                         num_generations=4,
+                         max_completion_length=4)
     data = datasets.Dataset.from_list(task.rows())
     return trl.GRPOTrainer(task.model, args=config, train_dataset=data, reward_funcs=right_digits)
 

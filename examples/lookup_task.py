@@ -25,7 +25,10 @@ class Task:
             codes = [f"{draw.randrange(1000):03d}" for _ in range(self.entries)]
             asked = draw.randrange(self.entries)
             listing = " ".join(f"Locker {number} has code {code} ." for number, code in enumerate(codes))
-            rows.append(dict(prompt=f"{listing} Locker {asked} has code", chosen=f" {codes[asked]}", rejected=f" {codes[asked - 1]}"))
+            rows.append(
+                dict(prompt=f"{listing} Locker {asked} has code",
+                     chosen=f" {codes[asked]}",
+                     rejected=f" {codes[asked - 1]}"))
         return rows
 
 
@@ -33,8 +36,12 @@ def parse(config_class: type, argv: list[str] | None, **defaults: object) -> tup
     """Every training argument is an option. They must exist before the model, so that it loads in shards."""
     parser = transformers.HfArgumentParser([Task, config_class])
     has_gpu = torch.cuda.is_available()
-    parser.set_defaults(deepspeed=str(Path(__file__).with_name("ds_config.json")), use_cpu=not has_gpu, bf16=has_gpu,
-                        num_train_epochs=1, logging_steps=1, **defaults)
+    parser.set_defaults(deepspeed=str(Path(__file__).with_name("ds_config.json")),
+                        use_cpu=not has_gpu,
+                        bf16=has_gpu,
+                        num_train_epochs=1,
+                        logging_steps=1,
+                        **defaults)
     task, config = parser.parse_args_into_dataclasses(argv)
     config.model_init_kwargs = dict(dtype="bfloat16" if config.bf16 else "float32")
     return task, config

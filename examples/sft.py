@@ -12,7 +12,6 @@ import trl
 from lookup_task import parse
 
 
-
 def make_trainer(argv: list[str] | None = None) -> trl.SFTTrainer:
     task, config = parse(trl.SFTConfig, argv, per_device_train_batch_size=1, max_length=None)
     rows = [dict(prompt=row["prompt"], completion=row["chosen"]) for row in task.rows()]

@@ -14,8 +14,8 @@ from unit import pristine
 
 pytest_plugins = ["unit.plugin", "pytester"]
 
-# Tests download no model.
-os.environ["HF_HUB_OFFLINE"] = "1"
+# Tests download no model, and TRL reports none of them.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
 
 FORK = Fork(Path(__file__).resolve().parent.parent)
 

@@ -16,7 +16,7 @@ from unit.common import DistributedTest, gpu_count
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_update, assert_same_weights, device,
                          engine_config, engine_step, packed_batch, padded_batch, plain_step, random_batch, saved,
                          sgd_engine, tiny_model, whole_weights)
-from unit.runtime.sequence_parallel import scripts, test_trainer
+from unit.runtime.sequence_parallel import scripts, test_trainer, test_trl, trainers
 
 OFFLOAD = dict(offload_param=dict(device="cpu", pin_memory=True),
                offload_optimizer=dict(device="cpu", pin_memory=True))
@@ -141,24 +141,24 @@ class TrainerPaths(DistributedTest):
 
     @pytest.mark.parametrize("lora", [False, True])
     def test_train_evaluate_and_resume(self, tmp_path, lora):
-        dataset = test_trainer.samples(8)
-        plain = test_trainer.with_lora(tiny_model()) if lora else tiny_model()
-        want = test_trainer.plain_run(plain, [[rows] for rows in test_trainer.pairs(dataset)])
-        options = dict(gradient_checkpointing=True, dataloader_pin_memory=True)
-        whole = test_trainer.make_trainer(tmp_path, dataset, lora, **options, save_strategy="steps", save_steps=3)
-        before = whole_weights(whole.model)
-        whole.train()
-        assert whole.args.device == device()
-        assert_same_update(test_trainer.moved(before, whole.model), want)
-        losses = [
-            plain(**test_trainer.on_device(test_trainer.collate(rows))).loss.item()
-            for rows in test_trainer.pairs(dataset)
-        ]
-        assert whole.evaluate()["eval_loss"] == pytest.approx(sum(losses) / 4, rel=1e-4)
+        make = test_trainer.maker(trainers.model_folder(tmp_path),
+                                  change=trainers.with_lora if lora else lambda model: model,
+                                  preprocess_logits_for_metrics=lambda logits, _: logits.amax(-1),
+                                  compute_metrics=lambda prediction: dict(mean=prediction.predictions.mean()))
+        options = dict(gradient_checkpointing=True, dataloader_pin_memory=True, label_names=["labels"])
+        whole = trainers.check(tmp_path, make, **options, eval_strategy="epoch", save_strategy="steps", save_steps=2)
+        want = whole_weights(whole.model)
+        trainers.forget_accelerate()
+        resumed = make(trainers.arguments(tmp_path, "block", **options))
+        resumed.train(resume_from_checkpoint=os.fspath(tmp_path / "run" / "checkpoint-2"))
+        torch.testing.assert_close(whole_weights(resumed.model), want)
 
-        resumed = test_trainer.make_trainer(tmp_path, dataset, lora, **options)
-        resumed.train(resume_from_checkpoint=os.fspath(tmp_path / "run" / "checkpoint-3"))
-        assert_same_update(test_trainer.moved(before, resumed.model), want)
+    def test_grpo(self, tmp_path):
+        settings = dict(test_trl.ONLINE, beta=0.1)
+        trainers.check(
+            tmp_path,
+            test_trl.maker("GRPO", trainers.model_folder(tmp_path), 4, settings=settings,
+                           reward_funcs=test_trl.length))
 
 
 class PathsWithoutSetDevice(DistributedTest):

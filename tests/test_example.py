@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -18,9 +19,9 @@ import torch
 import transformers
 
 from unit.common import DistributedTest, choose_backend, real_gpu_count
-from unit.oracle import VOCABULARY, tiny_model
+from unit.oracle import VOCABULARY, tiny_model, whole_weights
 from unit.ranks import free_port
-from unit.util import let_accelerate_see_the_ranks
+from unit.runtime.sequence_parallel.trainers import model_folder
 
 EXAMPLE = Path(__file__).resolve().parent.parent / "examples" / "finetune.py"
 TEXT = "the café opens\nat nine and shuts at five\n"
@@ -91,7 +92,6 @@ class TestTrainerExample(DistributedTest):
 
     @pytest.mark.parametrize("lora", [False, True])
     def test_trains_and_saves(self, tmp_path, lora):
-        let_accelerate_see_the_ranks()
         options = ["--model", tmp_path, "--data", tmp_path / "data", "--output", tmp_path / "out", "--documents=5"]
         main = runpy.run_path(str(EXAMPLE.with_name("trainer.py")))["main"]
         trainer = main([*map(str, options), "--epochs=2", "--lr=1e-2"] + ["--lora"] * lora)
@@ -100,3 +100,23 @@ class TestTrainerExample(DistributedTest):
         torch.distributed.barrier()
         weights = safetensors.torch.load_file(tmp_path / "out" / f"{'adapter_' * lora}model.safetensors")
         assert weights and all(tensor.numel() for tensor in weights.values())
+
+
+class TestTrlExamples(DistributedTest):
+
+    @pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
+    def test_trains_and_saves(self, tmp_path, name):
+        options = [
+            "--model",
+            model_folder(tmp_path, "llama"), "--output_dir", tmp_path / "out", "--entries=3", "--samples=2"
+        ]
+        with mock.patch.object(sys, "argv",
+                               [name, *map(str, options)]), mock.patch.object(sys, "path",
+                                                                              [str(EXAMPLE.parent), *sys.path]):
+            trainer = runpy.run_path(str(EXAMPLE.with_name(f"{name}.py")), run_name="__main__")["trainer"]
+        assert (trainer.state.global_step, trainer.deepspeed.sequence_parallel_size) == (2, 2)
+        weights = safetensors.torch.load_file(tmp_path / "out" / "model.safetensors")
+        torch.testing.assert_close({
+            key: value.float()
+            for key, value in weights.items()
+        }, whole_weights(trainer.model))

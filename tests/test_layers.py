@@ -11,7 +11,9 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PACKAGE = "deepspeed.runtime.sequence_parallel."
 # Each imports only from itself and from those after it.
-LAYERS = ["compat", "engine", "hf", "whole", "memory", "loss", "attention", "data", "config", "context", "parallel_state_sp"]
+LAYERS = [
+    "compat", "engine", "hf", "whole", "memory", "loss", "attention", "data", "config", "context", "parallel_state_sp"
+]
 
 
 def imports_of(path):

@@ -92,7 +92,8 @@ def resolve_batch_sizes(config: dict, replicas: Replicas, *, provisional: bool) 
     if total is None:
         return replicas.size
     per_replica = math.prod(sizes.values())
-    if provisional and replicas.declared and len(sizes) == 2 and total == per_replica * replicas.size * replicas.group_size:
+    if provisional and replicas.declared and len(
+            sizes) == 2 and total == per_replica * replicas.size * replicas.group_size:
         # Trainer fills in "auto" for a batch on every rank, and that is put right only once the Trainer exists.
         config[TRAIN_BATCH_SIZE] = total = per_replica * replicas.size
     for count in reversed(_divisors(replicas.size)) if provisional and not replicas.declared else [replicas.size]:

@@ -55,7 +55,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--script",
         nargs=argparse.REMAINDER,
         help="in place of a model and a config: a Trainer or TRL script, and after it its own arguments. Its trainer "
-        "takes one step with its own model, data and loss. Only --ranks, --timeout and --json apply, and go before it.")
+        "takes one step with its own model, data and loss. Only --ranks, --timeout and --json apply, and go before it."
+        )
     return parser
 
 

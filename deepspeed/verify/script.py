@@ -27,14 +27,37 @@ from .report import EXACT, FAILED, MISMATCH, REFUSED, Check, Report
 
 _NAME = "trainer step"
 # One step of plain SGD in fp32, which leaves nothing behind.
-_ARGUMENTS = dict(optim="sgd", optim_args=None, learning_rate=LEARNING_RATE, lr_scheduler_type="constant", lr_scheduler_kwargs={},
-                  warmup_steps=0, warmup_ratio=None, weight_decay=0.0, max_grad_norm=0.0, max_steps=1, bf16=False,
-                  fp16=False, tf32=None, bf16_full_eval=False, fp16_full_eval=False, neftune_noise_alpha=None,
-                  logging_strategy="steps", logging_steps=1, logging_nan_inf_filter=False, eval_strategy="no", eval_on_start=False,
-                  save_strategy="no", load_best_model_at_end=False, push_to_hub=False, report_to=[], dataloader_num_workers=0,
-                  dataloader_prefetch_factor=None, dataloader_persistent_workers=False, dataloader_multiprocessing_context=None)
-_LEFT_OUT = ("optimizer", "scheduler", "bf16", "fp16", "torch_autocast", "gradient_clipping", "communication_data_type",
-             "data_types", "tensorboard", "wandb", "comet", "csv_monitor")
+_ARGUMENTS = dict(optim="sgd",
+                  optim_args=None,
+                  learning_rate=LEARNING_RATE,
+                  lr_scheduler_type="constant",
+                  lr_scheduler_kwargs={},
+                  warmup_steps=0,
+                  warmup_ratio=None,
+                  weight_decay=0.0,
+                  max_grad_norm=0.0,
+                  max_steps=1,
+                  bf16=False,
+                  fp16=False,
+                  tf32=None,
+                  bf16_full_eval=False,
+                  fp16_full_eval=False,
+                  neftune_noise_alpha=None,
+                  logging_strategy="steps",
+                  logging_steps=1,
+                  logging_nan_inf_filter=False,
+                  eval_strategy="no",
+                  eval_on_start=False,
+                  save_strategy="no",
+                  load_best_model_at_end=False,
+                  push_to_hub=False,
+                  report_to=[],
+                  dataloader_num_workers=0,
+                  dataloader_prefetch_factor=None,
+                  dataloader_persistent_workers=False,
+                  dataloader_multiprocessing_context=None)
+_LEFT_OUT = ("optimizer", "scheduler", "bf16", "fp16", "torch_autocast", "gradient_clipping",
+             "communication_data_type", "data_types", "tensorboard", "wandb", "comet", "csv_monitor")
 
 
 class _StepIsDone(BaseException):
@@ -50,7 +73,9 @@ def verify_script(command: list[str], ranks: int, timeout: float) -> Report:
                 failure = pool.run(_run, command, Path(folder), is_plain)
             if failure is not None:
                 reason = f"In the plain process: {failure.reason}" if is_plain else failure.reason
-                check = Check(_NAME, REFUSED if failure.is_refusal and not is_plain else FAILED, reason=reason,
+                check = Check(_NAME,
+                              REFUSED if failure.is_refusal and not is_plain else FAILED,
+                              reason=reason,
                               traceback=None if failure.is_refusal else f"{failure.trace}{reason}")
                 return Report(Path(command[0]).name, ranks, backend, None, None, checks=[check])
         got, want = (torch.load(Path(folder, f"{is_plain}.pt")) for is_plain in (False, True))
@@ -61,7 +86,9 @@ def verify_script(command: list[str], ranks: int, timeout: float) -> Report:
     check = Check(_NAME, EXACT if errors[worst] < TOLERANCE and loss_error < TOLERANCE else MISMATCH, loss_error,
                   errors[worst], worst)
     if not any(update.any() for update in want["update"].values()):
-        check = Check(_NAME, FAILED, reason="The first step has no gradient in the plain process, so it shows nothing. "
+        check = Check(_NAME,
+                      FAILED,
+                      reason="The first step has no gradient in the plain process, so it shows nothing. "
                       "Give its samples labels, or rewards that differ.")
     return Report(got["trainer"], ranks, backend, got["stage"], got["sp_size"], checks=[check])
 
@@ -145,7 +172,10 @@ def _step(folder: Path, given: dict | None, train: Callable, trainer: Any) -> No
     update = {name: start[name] - after for name, after in whole_weights(trainer.model).items()}
     if trainer.is_world_process_zero():
         engine = trainer.deepspeed
-        job = {} if engine is None else dict(stage=int(engine.zero_optimization_stage()), sp_size=engine.sequence_parallel_size,
-                                             replicas=engine.dp_world_size, start=start)
-        torch.save(dict(job, trainer=type(trainer).__name__, loss=loss, update=update), folder / f"{engine is None}.pt")
+        job = {} if engine is None else dict(stage=int(engine.zero_optimization_stage()),
+                                             sp_size=engine.sequence_parallel_size,
+                                             replicas=engine.world_size // engine.sequence_parallel_size,
+                                             start=start)
+        torch.save(dict(job, trainer=type(trainer).__name__, loss=loss, update=update),
+                   folder / f"{engine is None}.pt")
     raise _StepIsDone

@@ -85,7 +85,7 @@ class SimulatedAccelerator(CPU_Accelerator):
 
 
 def _set_accelerates_device(state):
-    state.device = torch.device(DEVICE, max(state.local_process_index, 0))
+    state.device = state.device or torch.device(DEVICE, state.local_process_index)
     device.set_device(state.device)
 
 

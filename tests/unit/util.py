@@ -72,7 +72,8 @@ class TensorsMade(TorchDispatchMode):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         if not func.is_view:
-            self.made += [(func.name(), tuple(leaf.shape)) for leaf in tree_leaves(result) if torch.is_tensor(leaf) and not leaf.is_meta]
+            self.made += [(func.name(), tuple(leaf.shape)) for leaf in tree_leaves(result)
+                          if torch.is_tensor(leaf) and not leaf.is_meta]
         return result
 
     def most_rows(self, width):

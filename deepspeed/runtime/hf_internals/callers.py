@@ -83,7 +83,8 @@ def _is_own(module: object) -> bool:
 def own_methods(instance: object) -> list[tuple[CodeType, dict]]:
     """The code and the globals of the methods that a script has given to a library's object."""
     values = [value for owner in (instance, *type(instance).__mro__) for value in vars(owner).values()]
-    methods = (getattr(value, "__func__", value) for value in values if inspect.isfunction(value) or inspect.ismethod(value))
+    methods = (getattr(value, "__func__", value) for value in values
+               if inspect.isfunction(value) or inspect.ismethod(value))
     return [(function.__code__, function.__globals__) for function in map(inspect.unwrap, methods)
             if isinstance(function, FunctionType) and _is_own(function.__globals__.get("__name__"))]
 

@@ -72,7 +72,8 @@ def predicts_next_token(model: "PreTrainedModel") -> bool:
 
 def cache_in(values: Mapping[str, Any]) -> Any:
     """The cache of keys and values among a model's inputs or outputs, or None."""
-    return next((values[key] for key in values if key in ("cache", "past_key_values") and values[key] is not None), None)
+    return next((values[key] for key in values if key in ("cache", "past_key_values") and values[key] is not None),
+                None)
 
 
 def swap_loss_function(model: "PreTrainedModel", replacement: Callable) -> Callable[[], None]:

@@ -38,7 +38,12 @@ _OPERATION = "save_pretrained"
 _KNOWN = ("max_shard_size", "save_original_format", "is_main_process", "save_function", "safe_serialization")
 
 
-def save_pretrained(engine: "DeepSpeedEngine", folder: str | os.PathLike, args: tuple, options: dict, *, single_name: bool = False) -> None:
+def save_pretrained(engine: "DeepSpeedEngine",
+                    folder: str | os.PathLike,
+                    args: tuple,
+                    options: dict,
+                    *,
+                    single_name: bool = False) -> None:
     """Write a Hugging Face folder. A collective if the model is sharded; otherwise rank 0 may call it alone.
 
     What this cannot take goes to the model's own method, as in 0.20.3, if that would write whole weights.

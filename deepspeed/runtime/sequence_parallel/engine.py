@@ -125,7 +125,9 @@ class SequenceParallelSupport:
             except ValueError as error:
                 if trains or self._run is None:
                     raise
-                log_dist_once(f"A model that is not trained runs on whole sequences. {error}", ranks=[0], level=logging.WARNING)
+                log_dist_once(f"A model that is not trained runs on whole sequences. {error}",
+                              ranks=[0],
+                              level=logging.WARNING)
             self._take_whole_batches(self._run)
         elif attached := _attached_earlier(engine.module):
             self._attached = attached

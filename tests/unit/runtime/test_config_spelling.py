@@ -50,6 +50,13 @@ def test_the_warning_comes_once():
     assert len([text for text in warnings if '"zero_optimizaton"' in text]) == 1
 
 
+def test_the_dotted_keys_that_trl_adds_are_not_the_users():
+    names = ("reduce_bucket_size", "stage3_param_persistence_threshold", "stage3_prefetch_bucket_size")
+    keys = [f"zero_optimization.{name}" for name in names]
+    assert not list(find_typos(dict.fromkeys(keys, 1)))
+    assert len(list(find_typos(dict.fromkeys(keys[:2], 1)))) == 2
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("third_line, where", [
     ('"bf16": {"enabled" true},', "line 3"),

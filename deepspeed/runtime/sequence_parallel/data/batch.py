@@ -87,10 +87,11 @@ def own_part(inputs: Mapping[str, Any], rank: int, size: int) -> BatchSlice:
         whole["position_ids"] = on_the_host(_positions)(marks, batch_size, length).to(tokens.device)
     if padding := -length % size:
         whole.setdefault("attention_mask", torch.ones(batch_size, length, dtype=torch.long, device=tokens.device))
-    return BatchSlice({
-        key: _cut(key, value, batch_size, length, padding, size, [rank])[0]
-        for key, value in whole.items()
-    }, frozenset(whole.keys() - given))
+    return BatchSlice(
+        {
+            key: _cut(key, value, batch_size, length, padding, size, [rank])[0]
+            for key, value in whole.items()
+        }, frozenset(whole.keys() - given))
 
 
 def unlabelled(like: BatchSlice) -> BatchSlice:

@@ -117,6 +117,7 @@ def from_bytes(data: bytes) -> Any:
     """They come from a rank of this job, and may hold any object that a collator makes."""
 
     def place(storage: torch.UntypedStorage, location: str) -> Any:
-        return default_restore_location(storage, location if location == "cpu" else get_accelerator().current_device_name())
+        return default_restore_location(storage,
+                                        location if location == "cpu" else get_accelerator().current_device_name())
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)

@@ -6,6 +6,7 @@
 A function that is not known here, or has another name by now, gathers the hidden states, and is exact too.
 """
 
+import dataclasses
 import functools
 import inspect
 import sys
@@ -32,6 +33,8 @@ def on_own_tokens() -> ExitStack:
         lambda function: SimpleNamespace(apply=functools.partial(_per_token, function.apply)),
         ("trl.trainer.sft_trainer", "_chunked_cross_entropy_loss"):
         lambda function: functools.partial(_trl_loss, function),
+        ("liger_kernel.transformers.model.loss_utils", "fixed_fused_linear_cross_entropy"):
+        lambda function: functools.partial(_liger_loss, function),
     }
     with ExitStack() as stack:
         for (module, name), stand_in in stand_ins.items():
@@ -55,7 +58,8 @@ def _per_token(function: Callable, hidden_ND: torch.Tensor, weight: torch.Tensor
     if (found := _own_rows(hidden_ND)) is None:
         return function(hidden_ND, weight, bias, *rest)
     tokens, places_n, hidden_nD = found
-    results = function(hidden_nD, weight, bias, *(value[places_n] if torch.is_tensor(value) else value for value in rest))
+    results = function(hidden_nD, weight, bias,
+                       *(value[places_n] if torch.is_tensor(value) else value for value in rest))
     return tuple(None if result is None else tokens.join(result, places_n, len(hidden_ND)) for result in results)
 
 
@@ -73,3 +77,29 @@ def _trl_loss(function: Callable, /, *args: object, **kwargs: object) -> Any:
     total, *sums = (tokens.sum_over_ranks(share.clone()) for share in shares)
     divisor = given.get("num_items_in_batch")
     return total / (sums[-1].clamp(min=1) if divisor is None else divisor), *sums
+
+
+@torch.compiler.disable
+def _liger_loss(function: Callable,
+                hidden_ND: torch.Tensor,
+                weight: torch.Tensor,
+                labels_N: torch.Tensor,
+                divisor: torch.Tensor | int | None = None,
+                ignore_index: int = IGNORE_INDEX,
+                /,
+                *args: object,
+                **kwargs: object) -> Any:
+    """It returns the loss, or a record of that and the share of labels that were predicted."""
+    if kwargs.get("return_predicted_tokens") or (found := _own_rows(hidden_ND)) is None:
+        return function(hidden_ND, weight, labels_N, divisor, ignore_index, *args, **kwargs)
+    tokens, places_n, hidden_nD = found
+    labels_n, count = labels_N[places_n], (labels_N != ignore_index).sum().clamp(min=1)
+    if not len(labels_n):
+        # The kernel needs a token.
+        hidden_nD, labels_n = torch.nn.functional.pad(hidden_nD, (0, 0, 0, 1)), labels_N.new_full((1, ), ignore_index)
+    own = function(hidden_nD, weight, labels_n, 1, ignore_index, *args, **kwargs)
+    loss = tokens.sum_over_ranks(getattr(own, "loss", own).clone()) / (count if divisor is None else divisor)
+    if torch.is_tensor(own):
+        return loss
+    right = own.token_accuracy.nan_to_num() * (labels_n != ignore_index).sum()
+    return dataclasses.replace(own, loss=loss, token_accuracy=tokens.sum_over_ranks(right) / count)

@@ -53,8 +53,8 @@ def generate_in_shares(model: "PreTrainedModel", generate: Callable, replicas: R
     return gather_sequence(padded, group, 0)[:len(ids)]
 
 
-def _as_in_the_whole_batch(multinomial: Callable, own: torch.Tensor, samples: int, probabilities: torch.Tensor, /, *args:
-                           object, **kwargs: object) -> torch.Tensor:
+def _as_in_the_whole_batch(multinomial: Callable, own: torch.Tensor, samples: int, probabilities: torch.Tensor, /,
+                           *args: object, **kwargs: object) -> torch.Tensor:
     """The ranks share a random state, so each draws for all samples, or equal prompts would get equal completions."""
     if probabilities.ndim != 2 or len(probabilities) != len(own):
         return multinomial(probabilities, *args, **kwargs)

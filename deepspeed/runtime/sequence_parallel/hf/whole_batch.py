@@ -120,7 +120,8 @@ class WholeBatchForward:
         with _noise_of_the_whole_sequence(self._embedding, length):
             output = self._as_whole(part, self._on_slice(part, forward, tag, own), tokens, length)
         as_dict = inputs.get("return_dict")
-        return output if (getattr(part.config, "return_dict", True) if as_dict is None else as_dict) else output.to_tuple()
+        return output if (
+            getattr(part.config, "return_dict", True) if as_dict is None else as_dict) else output.to_tuple()
 
     @torch.compiler.disable
     def _can_slice(self, part: "PreTrainedModel", inputs: dict) -> bool:
@@ -137,12 +138,14 @@ class WholeBatchForward:
             return False
         if not (trains or self.run.in_step):
             StoreBarrier("A forward on a batch from a sequence-parallel loader", self.run.replicas.group).wait(
-                "Call the model on every rank. To run it on one, give it copies of the batch's tensors.", fail_if_alone=True)
+                "Call the model on every rank. To run it on one, give it copies of the batch's tensors.",
+                fail_if_alone=True)
         checksum = checksum_of(tokens if tokens.ndim == 2 else tokens[..., 0].float(),
                                *map(inputs.get, ("attention_mask", "position_ids")))
         checksums = gather_messages(checksum, self.run.replicas.group, tokens.device)
         if is_same := all(torch.equal(theirs, checksum) for theirs in checksums):
-            is_unnumbered = inputs.get("position_ids") is None and models.numbers_tokens_itself(self._path[-1], padded=True)
+            is_unnumbered = inputs.get("position_ids") is None and models.numbers_tokens_itself(self._path[-1],
+                                                                                                padded=True)
             return trains or not is_unnumbered
         if trains:
             raise ValueError(
@@ -222,8 +225,10 @@ def _noise_of_the_whole_sequence(embedding: nn.Module | None, length: int) -> Ex
     with ExitStack() as stack:
         if embedding is not None and (alpha := vars(embedding).get("neftune_noise_alpha")) is not None:
             stack.enter_context(Patch(embedding, neftune_noise_alpha=alpha))
-            stack.enter_context(embedding.register_forward_pre_hook(
-                lambda module, ids: setattr(module, "neftune_noise_alpha", alpha * (ids[0].shape[1] / length)**0.5)))
+            stack.enter_context(
+                embedding.register_forward_pre_hook(
+                    lambda module, ids: setattr(module, "neftune_noise_alpha",
+                                                alpha * (ids[0].shape[1] / length)**0.5)))
         return stack.pop_all()
 
 

@@ -155,8 +155,8 @@ class Step(Formula):
 
     def _replacing(self, leaves: dict[Any, Formula]) -> "Step":
         args, kwargs = tree_map_only(
-            Formula, lambda inner: inner._replacing(leaves) if isinstance(inner, Step) else leaves.get(inner, inner),
-            (self.args, self.kwargs))
+            Formula, lambda inner: inner._replacing(leaves)
+            if isinstance(inner, Step) else leaves.get(inner, inner), (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def leaves(self, *, with_grad: bool = False) -> Iterator[Source | Operand]:

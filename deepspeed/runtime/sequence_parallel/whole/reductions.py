@@ -39,7 +39,8 @@ def _for_each_token(rows: Rows, function: Callable, *args: object, **kwargs: obj
     # A checkpoint that runs one piece again must save what it saved the first time.
     if rows.family is None or (torch.is_grad_enabled() and rows.formula.requires_grad):
         return rows.tokens.values(rows.formula, numbers_N, last)
-    key = Step.of(function, rows.formula, *args, **kwargs).key, torch.is_autocast_enabled(rows.formula.sample.device.type)
+    key = Step.of(function, rows.formula, *args,
+                  **kwargs).key, torch.is_autocast_enabled(rows.formula.sample.device.type)
     if key not in rows.family.results:
         all_N = rows.family.numbers_N.unique()
         values_NK = rows.tokens.values(rows.formula, all_N, last)
@@ -66,8 +67,9 @@ def _gather(rows: Rows, dim: int, index: torch.Tensor, **options: object) -> Any
         return NotImplemented
     # Only the rank that holds a token would fail for its index.
     if index.numel() and not 0 <= index.min() <= index.max() < rows.formula.sample.shape[1]:
-        raise IndexError(f"gather has an index outside 0 to {rows.formula.sample.shape[1] - 1}. Replace labels such as "
-                         "-100 first.")
+        raise IndexError(
+            f"gather has an index outside 0 to {rows.formula.sample.shape[1] - 1}. Replace labels such as "
+            "-100 first.")
     return _shaped(
         rows,
         rows.tokens.values(rows.formula, rows.numbers.flatten(), lambda tile, index_TK: tile.gather(1, index_TK),
@@ -99,8 +101,8 @@ def _topk(rows: Rows, k: int, dim: int = -1, largest: bool = True, sorted: bool 
 
 def _elements(rows: Rows, index: object) -> Any:
     """As in log_probs[torch.arange(n), labels]."""
-    if not (isinstance(index, tuple) and len(index) - 1 == rows.numbers.ndim == rows.axis and all(
-            torch.is_tensor(part) and part.dtype == torch.long for part in index)):
+    if not (isinstance(index, tuple) and len(index) - 1 == rows.numbers.ndim == rows.axis
+            and all(torch.is_tensor(part) and part.dtype == torch.long for part in index)):
         return NotImplemented
     *places, columns = torch.broadcast_tensors(*(part.cpu() for part in index))
     chosen = Rows(rows.tokens, rows.formula, rows.numbers[tuple(places)], columns.ndim)
@@ -126,7 +128,8 @@ def _class_loss(function: Callable,
         raise IndexError(f"A label is neither {ignore_index} nor from 0 to {sample.shape[1] - 1}.")
 
     def losses(tile: torch.Tensor, target_T: torch.Tensor) -> torch.Tensor:
-        if function is functional.cross_entropy and weight is None and not any(options.values()) and sample.itemsize < 8:
+        if function is functional.cross_entropy and weight is None and not any(
+                options.values()) and sample.itemsize < 8:
             return -tile_log_probs(tile[None], target_T[None], ignore_index)[0]
         return function(tile, target_T, weight, reduction="none", **options)
 
@@ -143,8 +146,11 @@ def _class_loss(function: Callable,
     return total.to(dtype)
 
 
-def _kl_div(rows: Rows, target: torch.Tensor, reduction: str = "mean", log_target: bool = False, **options:
-            object) -> Any:
+def _kl_div(rows: Rows,
+            target: torch.Tensor,
+            reduction: str = "mean",
+            log_target: bool = False,
+            **options: object) -> Any:
     if reduction == "none" or any(value is not None for value in options.values()):
         return NotImplemented
     terms = functional.kl_div(WholeTensor.of(rows), target, reduction="none", log_target=log_target)
@@ -156,12 +162,14 @@ def _pad(rows: Rows, pad: tuple[int, ...], mode: str = "constant", value: float 
     if mode != "constant" or any(pad[:2]) or rows.axis != rows.numbers.ndim:
         return NotImplemented
     formula = Step.of(torch.masked_fill, rows.formula, is_among(rows, rows.tokens.blank), value or 0)
-    return WholeTensor.of(Rows(rows.tokens, formula, functional.pad(rows.numbers, pad[2:], value=rows.tokens.blank), rows.axis))
+    return WholeTensor.of(
+        Rows(rows.tokens, formula, functional.pad(rows.numbers, pad[2:], value=rows.tokens.blank), rows.axis))
 
 
 def has_no_head(rows: Rows) -> bool:
     """Whether its vectors are last, and are real tokens' hidden states or made from those pointwise."""
-    return rows.axis == rows.numbers.ndim and not heads_of(rows.formula) and not (rows.numbers == rows.tokens.blank).any()
+    return rows.axis == rows.numbers.ndim and not heads_of(rows.formula) and not (rows.numbers
+                                                                                  == rows.tokens.blank).any()
 
 
 def own_vectors(rows: Rows, tokens_n: torch.Tensor, local_n: torch.Tensor) -> torch.Tensor:
@@ -190,28 +198,26 @@ def through_layer(rows: Rows, layer: Callable[[torch.Tensor], Source]) -> torch.
 
 def _layer(name: str, rows: Rows, *args: Any, **kwargs: Any) -> Any:
     """A layer of a head runs at once, since ZeRO-3 is about to release its weights."""
-    is_per_token = bool(args) and len(args[0]) == 1 if name == "layer_norm" else name != "linear" or bool(args) and args[0].ndim == 2
+    is_per_token = bool(args) and len(
+        args[0]) == 1 if name == "layer_norm" else name != "linear" or bool(args) and args[0].ndim == 2
     if is_pooled(rows) or not is_per_token or kwargs.get("inplace") or not has_no_head(rows):
         return NotImplemented
     # Looked up now, since ZeRO-3 has a linear of its own.
     return through_layer(rows, lambda vectors: Source.of(getattr(functional, name)(vectors, *args, **kwargs)))
 
 
-WholeTensor.reductions.update(
-    {
-        function.__name__: functools.partial(_reduce, function)
-        for function in (torch.sum, torch.mean, torch.logsumexp, torch.amax, torch.amin, torch.argmax, torch.argmin)
-    } | {
-        name: functools.partial(_layer, name)
-        for name in ("linear", "layer_norm", "dropout")
-    },
-    gather=_gather,
-    take_along_dim=_take_along_dim,
-    max=functools.partial(_extreme, torch.argmax, torch.return_types.max),
-    min=functools.partial(_extreme, torch.argmin, torch.return_types.min),
-    topk=_topk,
-    pad=_pad,
-    getitem=_elements,
-    cross_entropy=functools.partial(_class_loss, functional.cross_entropy),
-    nll_loss=functools.partial(_class_loss, functional.nll_loss),
-    kl_div=_kl_div)
+WholeTensor.reductions.update({
+    function.__name__: functools.partial(_reduce, function)
+    for function in (torch.sum, torch.mean, torch.logsumexp, torch.amax, torch.amin, torch.argmax, torch.argmin)
+} | {name: functools.partial(_layer, name)
+     for name in ("linear", "layer_norm", "dropout")},
+                              gather=_gather,
+                              take_along_dim=_take_along_dim,
+                              max=functools.partial(_extreme, torch.argmax, torch.return_types.max),
+                              min=functools.partial(_extreme, torch.argmin, torch.return_types.min),
+                              topk=_topk,
+                              pad=_pad,
+                              getitem=_elements,
+                              cross_entropy=functools.partial(_class_loss, functional.cross_entropy),
+                              nll_loss=functools.partial(_class_loss, functional.nll_loss),
+                              kl_div=_kl_div)

@@ -34,10 +34,11 @@ _NEED_MEMORY = {"numpy", "array", "tolist", "data_ptr", "reduce_ex", "deepcopy",
 _WATCH_GRADIENT = {"register_hook", "retain_grad", "requires_grad", "set", "grad", "backward"}
 _DESCRIBE = {"get", "size", "dim", "numel", "len", "hash", "stride", "storage_offset", "is_floating_point"}
 _IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "idiv", "itruediv", "ipow"}
-_GATHERED = ("The whole sequence's logits or hidden states are gathered on every rank. That is exact, but their memory "
-             "does not shrink with sequence parallelism. cross_entropy, and reductions over the last dimension such as "
-             "gather, logsumexp and argmax, need no gathering. For compute_metrics, reduce them in "
-             "preprocess_logits_for_metrics. The log level info names the operator.")
+_GATHERED = (
+    "The whole sequence's logits or hidden states are gathered on every rank. That is exact, but their memory "
+    "does not shrink with sequence parallelism. cross_entropy, and reductions over the last dimension such as "
+    "gather, logsumexp and argmax, need no gathering. For compute_metrics, reduce them in "
+    "preprocess_logits_for_metrics. The log level info names the operator.")
 
 
 @dataclass(eq=False)
@@ -130,7 +131,8 @@ class WholeTensor(DeferredOutput):
     def map_sources(self, function: Mapper) -> torch.Tensor:
         if (rows := rows_of(self)) is None:
             return function(self)
-        return self.of(rows._replace(formula=rows.formula.map(function), family=None)) if rows.formula.tensors() else self
+        return self.of(rows._replace(formula=rows.formula.map(function),
+                                     family=None)) if rows.formula.tensors() else self
 
     def _gathered(self, cause: str) -> torch.Tensor:
         with torch._C.DisableTorchFunctionSubclass():
@@ -173,7 +175,9 @@ class WholeTensor(DeferredOutput):
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         with torch._C.DisableTorchFunctionSubclass():
             # In inference mode no autograd has taken operators such as reshape apart.
-            if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) and (result := func.decompose(*args, **kwargs)) is not NotImplemented:
+            if func.has_kernel_for_dispatch_key(
+                    torch._C.DispatchKey.CompositeImplicitAutograd) and (result := func.decompose(
+                        *args, **kwargs)) is not NotImplemented:
                 return result
             if name.startswith("new_"):
                 return func(args[0]._memory.formula.sample, *args[1:], **kwargs)
@@ -212,7 +216,8 @@ def _note_bypass(*values: object) -> None:
 
 def _watch_gradient(name: str, args: tuple, kwargs: dict) -> None:
     """From now on every gradient passes through the tensors for which it is asked."""
-    asked = args[1:2] or kwargs.get("inputs") if name == "grad" else kwargs.get("inputs") if name == "backward" else args[0]
+    asked = args[1:2] or kwargs.get("inputs") if name == "grad" else kwargs.get(
+        "inputs") if name == "backward" else args[0]
     for tensor in tree_leaves(asked):
         if isinstance(tensor, WholeTensor):
             if tensor._memory.is_bypassed and tensor.requires_grad:
@@ -234,7 +239,10 @@ def rows_of(tensor: object) -> Rows | None:
     with torch._C.DisableTorchFunctionSubclass():
         memory, shape, strides, offset = tensor._memory, tensor.shape, tensor.stride(), tensor.storage_offset()
         has_grad = tensor.grad_fn is not None
-    axes = [axis for axis, (size, stride) in enumerate(zip(shape, strides, strict=True)) if size > 1 and stride % memory.width]
+    axes = [
+        axis for axis, (size, stride) in enumerate(zip(shape, strides, strict=True))
+        if size > 1 and stride % memory.width
+    ]
     if len(axes) != 1 or (shape[axes[0]], strides[axes[0]], offset % memory.width) != (memory.width, 1, 0):
         return None
     if has_grad and not tensor._is_traced:
@@ -282,7 +290,8 @@ def _indexed(func: Any, tensor: object, rest: tuple) -> WholeTensor | None:
     if (rows := rows_of(tensor)) is None or rows.axis != rows.numbers.ndim:
         return None
     if func is aten.index.Tensor:
-        used = sum(1 if index is None or index.dtype not in (torch.bool, torch.uint8) else index.ndim for index in rest[0])
+        used = sum(1 if index is None or index.dtype not in (torch.bool, torch.uint8) else index.ndim
+                   for index in rest[0])
     else:
         used = rest[0] % (rows.axis + 1) + 1
     if used > rows.axis:
@@ -312,7 +321,8 @@ def _pointwise(func: Any, args: tuple, kwargs: dict) -> WholeTensor | None:
     return WholeTensor._new(rows._replace(formula=formula, family=rows.family if in_family else None))
 
 
-def _aligned(tensor: torch.Tensor, rows: Rows, shape: torch.Size, dtype: torch.dtype | None) -> Formula | torch.Tensor | None:
+def _aligned(tensor: torch.Tensor, rows: Rows, shape: torch.Size,
+             dtype: torch.dtype | None) -> Formula | torch.Tensor | None:
     """What stands for `tensor` in a tile of `rows`, which has `shape`. None if nothing can.
 
     Args:
@@ -345,7 +355,8 @@ def is_among(rows: Rows, numbers: torch.Tensor | int) -> Operand:
     """A mask to combine with the formula of `rows`."""
     mask = torch.zeros(rows.tokens.count, 1, dtype=torch.bool, device="cpu")
     mask[numbers] = True
-    return Operand(mask, tuple(mask.shape), 1, torch.arange(len(mask), device="cpu"), mask[:1].to(rows.formula.sample.device), None)
+    return Operand(mask, tuple(mask.shape), 1, torch.arange(len(mask), device="cpu"),
+                   mask[:1].to(rows.formula.sample.device), None)
 
 
 def _in_place(func: Any, tensor: Any, rest: tuple, kwargs: dict) -> WholeTensor | None:
@@ -353,7 +364,8 @@ def _in_place(func: Any, tensor: Any, rest: tuple, kwargs: dict) -> WholeTensor 
     if (rows := rows_of(tensor)) is None or any(map(torch.is_tensor, tree_leaves((rest, kwargs)))):
         return None
     memory = tensor._memory
-    is_seen_by_autograd = rows.formula is memory.formula and (torch.is_grad_enabled() or not rows.formula.requires_grad)
+    is_seen_by_autograd = rows.formula is memory.formula and (torch.is_grad_enabled()
+                                                              or not rows.formula.requires_grad)
     if not is_seen_by_autograd or len(memory.numbers_N.unique()) < len(memory.numbers_N):
         return None
     result = Step.of(lambda tile, *others, **options: func(tile.clone(), *others, **options), memory.formula, *rest,

@@ -88,8 +88,11 @@ class Tokens:
         whole_NK = own_nK.new_zeros((count, *own_nK.shape[1:]))
         return self.sum_over_ranks(whole_NK.index_copy_(0, places_n.to(own_nK.device), own_nK))
 
-    def values(self, formula: Formula, tokens_N: torch.Tensor, last: Callable = lambda tile: tile, *per_token_N:
-               torch.Tensor) -> torch.Tensor:
+    def values(self,
+               formula: Formula,
+               tokens_N: torch.Tensor,
+               last: Callable = lambda tile: tile,
+               *per_token_N: torch.Tensor) -> torch.Tensor:
         """`last(values of formula, *per_token_N)`, with a row for each of `tokens_N`. A collective."""
         places_n, own_nK = self.own_values(formula, tokens_N, last, *per_token_N)
         return self.join(own_nK, places_n, len(tokens_N))

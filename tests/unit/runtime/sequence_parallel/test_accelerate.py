@@ -25,7 +25,10 @@ from .trainers import LR, alone, forget_accelerate, moved
 
 def accelerator_with(stage=3, block=True, **options):
     let_accelerate_see_the_ranks()
-    config = engine_config(stage, train_micro_batch_size_per_gpu="auto", gradient_accumulation_steps="auto", train_batch_size="auto")
+    config = engine_config(stage,
+                           train_micro_batch_size_per_gpu="auto",
+                           gradient_accumulation_steps="auto",
+                           train_batch_size="auto")
     config.update(dict(sequence_parallel=dict(size=2, tiled_loss=3)) if block else {})
     return Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config), **options)
 
@@ -35,7 +38,11 @@ def prepared(accelerator, batch_size, count, shuffle=False):
     with mock.patch("transformers.integrations.deepspeed._hf_deepspeed_config_weak_ref", None):
         model = tiny_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=LR)
-    loader = DataLoader(samples(count), batch_size, shuffle, collate_fn=collate, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(samples(count),
+                        batch_size,
+                        shuffle,
+                        collate_fn=collate,
+                        generator=torch.Generator().manual_seed(0))
     # As in transformers' examples.
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 5 * accelerator.num_processes)
     return accelerator.prepare(model, optimizer, loader, scheduler)
@@ -80,7 +87,8 @@ def script_that_counts_tokens(accelerator, batch_size, count):
 def compare(run, count, **options):
     replicas = dist.get_world_size() // 2
     with alone():
-        want, want_figures = run(Accelerator(cpu=device().type == "cpu", gradient_accumulation_steps=2), 2 * replicas, count)
+        want, want_figures = run(Accelerator(cpu=device().type == "cpu", gradient_accumulation_steps=2), 2 * replicas,
+                                 count)
     got, figures = run(accelerator_with(gradient_accumulation_steps=2, **options), 2, count)
     assert_same_update(got, want)
     torch.testing.assert_close(figures, want_figures, rtol=1e-4, atol=1e-6)
@@ -210,13 +218,18 @@ class TestLoopsOverSlices(DistributedTest):
         for window in (pairs(dataset[:8]), pairs(dataset[8:])):
             batches = [{key: value.to(device()) for key, value in collate(rows).items()} for rows in window]
             # accelerate takes a short window for a full one.
-            plain_step(plain, [batches], token_mean, lr=LR) if block else plain_step(plain, batches, lr=LR * len(batches) / 4)
-        handler = accelerate.utils.DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+            plain_step(plain, [batches], token_mean, lr=LR) if block else plain_step(
+                plain, batches, lr=LR * len(batches) / 4)
+        handler = accelerate.utils.DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True,
+                                                                   sp_attn_implementation="sdpa")
         parallelism = accelerate.ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
-        accelerator = accelerator_with(block=block, gradient_accumulation_steps=4, parallelism_config=None if block else parallelism)
+        accelerator = accelerator_with(block=block,
+                                       gradient_accumulation_steps=4,
+                                       parallelism_config=None if block else parallelism)
         if route == "engine":
             accelerator.state.deepspeed_plugin.deepspeed_config["train_batch_size"] = 8
-        engine, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=LR), DataLoader(dataset, batch_size=2, collate_fn=collate))
+        engine, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=LR),
+                                                DataLoader(dataset, batch_size=2, collate_fn=collate))
         assert route != "engine" or len(loader) == 3
         for batch in wrap(engine, loader):
             with accelerator.accumulate(engine):

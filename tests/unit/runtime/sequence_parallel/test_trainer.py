@@ -3,7 +3,10 @@
 # DeepSpeed Team
 """The real Trainer under sequence parallelism, against the same Trainer in one plain process."""
 
+import dataclasses
 import os
+import sys
+import types
 from unittest import mock
 
 import accelerate
@@ -11,18 +14,18 @@ import peft
 import pytest
 import torch
 import transformers
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RMSNorm
 
 from deepspeed import comm as dist
 from deepspeed import sequence_parallel_log_probs, sequence_parallel_loss
 from unit.common import DistributedTest
 from unit.oracle import assert_same_update, device, plain_step, tiny_model, whole_weights
-from unit.util import TensorsMade
+from unit.util import TensorsMade, fp16_on_any_cpu
 from unit.versions import since
 
 from .trainers import (LR, ROUTES, alone, arguments, check, forget_accelerate, model_folder, moved, token_lists,
-                       tokenizer, with_known_values, with_lora)
+                       tokenizer, trained, with_known_values, with_lora)
 
 
 def samples(count, **options):
@@ -52,7 +55,8 @@ def maker(folder, dataset=None, kind=transformers.Trainer, change=lambda model: 
     def make(values):
         given = (args or transformers.TrainingArguments)(**values)
         model = change(transformers.AutoModelForCausalLM.from_pretrained(folder))
-        return kind(model, given, **dict(data_collator=collate, train_dataset=dataset, eval_dataset=samples(7, seed=1)) | more)
+        return kind(model, given,
+                    **dict(data_collator=collate, train_dataset=dataset, eval_dataset=samples(7, seed=1)) | more)
 
     return make
 
@@ -71,6 +75,17 @@ class OwnLoss(transformers.Trainer):
         losses = cross_entropy(outputs.logits[:, :-1].mT, labels[:, 1:], reduction="none").sum(1) / 10
         size = (outputs.hidden_states[1].square().mean(-1) * inputs["attention_mask"]).sum(1)
         return (losses + size / 100).mean() * torch.rand(()).item() + self.model.model.norm.weight.square().sum() / 100
+
+
+@dataclasses.dataclass
+class FusedOutput:
+    loss: torch.Tensor
+    token_accuracy: torch.Tensor
+
+
+def flat_error(got, want):
+    got, want = (torch.cat([tensor.flatten() for tensor in step.update.values()]) for step in (got, want))
+    return float((got - want).norm() / want.norm())
 
 
 class WithValues(torch.nn.Module):
@@ -134,7 +149,61 @@ class TestTraining(DistributedTest):
         check(tmp_path, maker(model_folder(tmp_path), kind=OwnLoss), route, stage=2)
 
     def test_a_value_head_in_a_module_of_the_scripts_own(self, tmp_path):
-        check(tmp_path, maker(model_folder(tmp_path), change=lambda model: WithValues(model, normed_head())), max_steps=2)
+        check(tmp_path,
+              maker(model_folder(tmp_path), change=lambda model: WithValues(model, normed_head())),
+              max_steps=2)
+
+    @pytest.mark.parametrize("accuracy", [False, True])
+    def test_a_fused_loss_like_ligers_gets_this_ranks_tokens(self, tmp_path, accuracy):
+        """Liger needs a GPU. This has the names and the arguments of its 0.8.7."""
+        library, lengths = types.ModuleType("liger_kernel.transformers.model.loss_utils"), []
+
+        def fused(hidden, weight, target, count=None, ignore_index=-100, softcap=None, return_token_accuracy=False):
+            lengths.append(len(hidden))
+            logits, labelled = hidden @ weight.T, (target != ignore_index).sum()
+            loss = cross_entropy(logits, target, reduction="sum") / (labelled if count is None else count)
+            return FusedOutput(loss, (logits.argmax(1) == target).sum() / labelled) if return_token_accuracy else loss
+
+        def forward(model, input_ids, attention_mask, labels, **kwargs):
+            hidden = model.model(input_ids=input_ids, attention_mask=attention_mask)[0].view(-1, 32)
+            result = library.fixed_fused_linear_cross_entropy(hidden,
+                                                              model.lm_head.weight,
+                                                              pad(labels[:, 1:], (0, 1), value=-100).flatten(),
+                                                              kwargs.get("num_items_in_batch"),
+                                                              -100,
+                                                              None,
+                                                              return_token_accuracy=accuracy)
+            return dict(loss=result.loss + result.token_accuracy if accuracy else result)
+
+        def with_fused_loss(model):
+            model.forward = types.MethodType(forward, model)
+            return model
+
+        library.fixed_fused_linear_cross_entropy = fused
+        rows = [dict(input_ids=[3, 4, 5, 6] * 10)] * 2
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, library.__name__, library)
+            check(tmp_path, maker(model_folder(tmp_path), rows, change=with_fused_loss))
+        assert lengths == [80, 40]
+
+    @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+    def test_16_bits_err_as_without_sequence_parallelism(self, tmp_path, dtype):
+        make, errors = maker(model_folder(tmp_path), compute_loss_func=squared_loss), []
+        with alone():
+            *_, want = trained(make, arguments(tmp_path, "plain", max_steps=1), lambda _: None)
+        for route, samples_on_a_rank in (("none", 1), ("block", 2)):
+            forget_accelerate()
+            config = {dtype: dict(enabled=True, **dict(loss_scale=64) if dtype == "fp16" else {})}
+            values = arguments(tmp_path,
+                               route,
+                               max_steps=1,
+                               config=config,
+                               use_cpu=device().type == "cpu",
+                               per_device_train_batch_size=samples_on_a_rank,
+                               **{dtype: True})
+            with fp16_on_any_cpu():
+                errors.append(flat_error(trained(make, values, lambda _: None)[2], want))
+        assert errors[1] < 2 * errors[0] < 0.5, errors
 
     def test_neftune_has_the_noise_of_the_whole_sequence(self, tmp_path):
         make = maker(model_folder(tmp_path), [dict(input_ids=list(range(3, 67)))] * 4)
@@ -165,17 +234,23 @@ class TestTraining(DistributedTest):
             return model
 
         collator = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-        check(tmp_path, maker(model_folder(tmp_path), change=without_cache, data_collator=collator), eval_strategy="epoch")
+        check(tmp_path,
+              maker(model_folder(tmp_path), change=without_cache, data_collator=collator),
+              eval_strategy="epoch")
 
     def test_a_collator_that_differs_between_ranks(self, tmp_path):
 
         def on_rank_0(rows):
-            return collate(rows if torch.distributed.GroupMember.WORLD.rank() == 0 or "RANK" not in os.environ else rows[:1])
+            return collate(
+                rows if torch.distributed.GroupMember.WORLD.rank() == 0 or "RANK" not in os.environ else rows[:1])
 
         check(tmp_path, maker(model_folder(tmp_path), data_collator=on_rank_0))
 
     def test_a_stream_of_unequal_batches_that_ends(self, tmp_path):
-        check(tmp_path, maker(model_folder(tmp_path), Stream(samples(7))), max_steps=4, include_num_input_tokens_seen=True)
+        check(tmp_path,
+              maker(model_folder(tmp_path), Stream(samples(7))),
+              max_steps=4,
+              include_num_input_tokens_seen=True)
 
     @pytest.mark.parametrize("kind, overrides", [
         ("gemma3_text", dict(final_logit_softcapping=3.0, sliding_window=4, head_dim=8)),
@@ -189,7 +264,10 @@ class TestTraining(DistributedTest):
                                             ("bert", "SequenceClassification"), ("bert", "MaskedLM")])
     @since("5.0", "these heads and encoders with the attention registry")
     def test_heads_that_do_not_generate(self, tmp_path, kind, head):
-        folder = model_folder(tmp_path, kind, classifier_dropout=0.0, hidden_dropout_prob=0.0,
+        folder = model_folder(tmp_path,
+                              kind,
+                              classifier_dropout=0.0,
+                              hidden_dropout_prob=0.0,
                               attention_probs_dropout_prob=0.0)
 
         def is_new(name, _):
@@ -204,16 +282,15 @@ class TestTraining(DistributedTest):
         def make(values):
             given = transformers.TrainingArguments(**values)
             model = getattr(transformers, f"AutoModelFor{head}").from_pretrained(folder)
+            for name, param in model.named_parameters():
+                # A key's bias has no gradient but for rounding.
+                param.requires_grad_(not name.endswith("key.bias"))
             return transformers.Trainer(with_known_values(model, is_new), given, label, samples(7))
 
-        # A key's bias has no gradient but for rounding.
-        def without_key_bias(values):
-            trainer = make(values)
-            for name, param in trainer.model.named_parameters():
-                param.requires_grad_(not name.endswith("key.bias"))
-            return trainer
-
-        check(tmp_path, without_key_bias, max_steps=1, then=lambda trainer: trainer.predict(samples(3)).predictions,
+        check(tmp_path,
+              make,
+              max_steps=1,
+              then=lambda trainer: trainer.predict(samples(3)).predictions,
               gathers=head == "MaskedLM")
 
     @pytest.mark.slow
@@ -231,7 +308,10 @@ class TestSeveralReplicas(DistributedTest):
     """The plain run's batch is that of all replicas."""
     world_size = 4
 
-    @pytest.mark.parametrize("count, route", [(9, "block"), (15, "block"), pytest.param(14, "accelerate", marks=ROUTES[1].marks)])
+    @pytest.mark.parametrize(
+        "count, route",
+        [(9, "block"),
+         (15, "block"), pytest.param(14, "accelerate", marks=ROUTES[1].marks)])
     def test_no_sample_is_lost_or_repeated(self, tmp_path, count, route):
         check(tmp_path,
               maker(model_folder(tmp_path), samples(count)),
@@ -251,7 +331,7 @@ class TestSeveralReplicas(DistributedTest):
                 losses = cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none")
                 return (losses.sum(1) / (labels != -100).sum(1)).mean()
 
-        check(tmp_path, maker(model_folder(tmp_path), samples(count), Mean), stage=1, ignored=["total_flos"])
+        check(tmp_path, maker(model_folder(tmp_path), samples(count), Mean), stage=1)
 
     def test_a_filler_has_labels_to_divide_by(self, tmp_path):
         make = maker(model_folder(tmp_path), samples(9), change=lambda model: WithValues(model, narrow_head()))
@@ -266,8 +346,11 @@ class TestSeveralReplicas(DistributedTest):
 
     @pytest.mark.parametrize("drop_last", [False, True])
     def test_a_stream(self, tmp_path, drop_last):
-        check(tmp_path, maker(model_folder(tmp_path), Stream(samples(13))), max_steps=3, stage=1,
-              dataloader_drop_last=drop_last, ignored=["total_flos"])
+        check(tmp_path,
+              maker(model_folder(tmp_path), Stream(samples(13))),
+              max_steps=3,
+              stage=1,
+              dataloader_drop_last=drop_last)
 
     def test_one_group_of_four(self, tmp_path):
         check(tmp_path, maker(model_folder(tmp_path)), size=4, max_steps=2)
@@ -283,7 +366,7 @@ class TestSeveralReplicas(DistributedTest):
                 return batches[self.args.process_index::ranks]
 
         rows = samples(16)
-        check(tmp_path, maker(model_folder(tmp_path), rows, Own), stage=1, ignored=["total_flos"])
+        check(tmp_path, maker(model_folder(tmp_path), rows, Own), stage=1)
 
     @since("5.17", "this sampler")
     def test_a_sampler_that_balances_the_replicas(self, tmp_path):
@@ -334,7 +417,9 @@ class TestEvaluation(DistributedTest):
         assert make(arguments(tmp_path, "block")).evaluate()["eval_loss"] == pytest.approx(want, rel=1e-5)
 
     def test_predict_with_generate(self, tmp_path):
-        make = maker(model_folder(tmp_path), kind=transformers.Seq2SeqTrainer, args=transformers.Seq2SeqTrainingArguments)
+        make = maker(model_folder(tmp_path),
+                     kind=transformers.Seq2SeqTrainer,
+                     args=transformers.Seq2SeqTrainingArguments)
 
         def predict(trainer):
             result = trainer.predict(samples(5, seed=2), max_new_tokens=3)
@@ -349,10 +434,16 @@ class TestEvaluation(DistributedTest):
             figures.append(len(figures) % 3 == 1)
             return dict(figure=float(figures[-1]))
 
-        make = maker(model_folder(tmp_path), compute_metrics=second_is_best,
+        make = maker(model_folder(tmp_path),
+                     compute_metrics=second_is_best,
                      preprocess_logits_for_metrics=lambda logits, _: logits.argmax(-1))
-        trainer = check(tmp_path, make, eval_strategy="steps", save_strategy="steps", save_steps=1,
-                        load_best_model_at_end=True, metric_for_best_model="figure")
+        trainer = check(tmp_path,
+                        make,
+                        eval_strategy="steps",
+                        save_strategy="steps",
+                        save_steps=1,
+                        load_best_model_at_end=True,
+                        metric_for_best_model="figure")
         assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")
 
     def test_a_callback_may_run_the_model_on_one_rank(self, tmp_path):
@@ -371,8 +462,14 @@ class TestSaving(DistributedTest):
 
     @pytest.mark.parametrize("size, lora", [(2, False), (2, True), (1, False)])
     def test_no_rank_holds_the_model(self, tmp_path, size, lora):
-        make = maker(model_folder(tmp_path), change=with_lora if lora else lambda model: model, processing_class=tokenizer())
-        values = arguments(tmp_path, "block" if size > 1 else "none", max_steps=1, save_strategy="steps", save_steps=1,
+        make = maker(model_folder(tmp_path),
+                     change=with_lora if lora else lambda model: model,
+                     processing_class=tokenizer())
+        values = arguments(tmp_path,
+                           "block" if size > 1 else "none",
+                           max_steps=1,
+                           save_strategy="steps",
+                           save_steps=1,
                            config=dict(zero=dict(stage3_gather_16bit_weights_on_model_save=True)))
         trainer = make(values)
         with pytest.MonkeyPatch.context() as patch:
@@ -383,8 +480,9 @@ class TestSaving(DistributedTest):
         dist.barrier()
         forget_accelerate()
         for folder in (tmp_path / "final", tmp_path / "run" / "checkpoint-1"):
-            kind = peft.AutoPeftModelForCausalLM if lora else transformers.AutoModelForCausalLM
-            torch.testing.assert_close(whole_weights(kind.from_pretrained(folder)), want, rtol=0, atol=0)
+            model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model" if lora else folder)
+            model = peft.PeftModel.from_pretrained(model, folder, torch_device="cpu") if lora else model
+            torch.testing.assert_close(whole_weights(model), want, rtol=0, atol=0)
             assert (folder / "tokenizer.json").exists() and (folder / "training_args.bin").exists()
 
     def test_without_the_gather_key_there_are_weights_beside_the_checkpoint(self, tmp_path):
@@ -492,5 +590,6 @@ class TestScriptsAndErrors(DistributedTest):
     def test_two_sizes_are_refused(self, tmp_path):
         values = arguments(tmp_path, "accelerate", stage=1)
         values["deepspeed"]["sequence_parallel"] = dict(size=1)
-        with pytest.raises(Exception, match="ParallelismConfig says 2 and sequence_parallel.size in the config says 1"):
+        with pytest.raises(Exception,
+                           match="ParallelismConfig says 2 and sequence_parallel.size in the config says 1"):
             maker(model_folder(tmp_path))(values)

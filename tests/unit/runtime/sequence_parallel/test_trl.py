@@ -87,20 +87,30 @@ class TestSupervised(DistributedTest):
         dict(packing=True, max_length=32),
         dict(padding_free=True, max_length=None),
         dict(loss_type="dft"),
-    ], ids=lambda settings: next(iter(settings)))
+    ],
+                             ids=lambda settings: next(iter(settings)))
     def test_settings(self, tmp_path, settings):
         check(tmp_path, maker("SFT", model_folder(tmp_path), count=12, settings=settings), eval_strategy="epoch")
 
     @pytest.mark.parametrize("route", ROUTES)
     def test_label_smoothing(self, tmp_path, route):
-        check(tmp_path, maker("SFT", model_folder(tmp_path), settings=dict(loss_type="nll")), route, label_smoothing_factor=0.2)
+        check(tmp_path,
+              maker("SFT", model_folder(tmp_path), settings=dict(loss_type="nll")),
+              route,
+              label_smoothing_factor=0.2)
 
     def test_a_stream(self, tmp_path):
         check(tmp_path, maker("SFT", model_folder(tmp_path), stream=True), max_steps=3)
 
     def test_a_mixture_of_experts(self, tmp_path):
-        folder = model_folder(tmp_path, "qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5, num_experts=4,
-                              num_experts_per_tok=2, moe_intermediate_size=16, head_dim=8)
+        folder = model_folder(tmp_path,
+                              "qwen3_moe",
+                              output_router_logits=True,
+                              router_aux_loss_coef=0.5,
+                              num_experts=4,
+                              num_experts_per_tok=2,
+                              moe_intermediate_size=16,
+                              head_dim=8)
         check(tmp_path, maker("SFT", folder), max_steps=1)
 
     def test_each_rank_scores_only_its_own_tokens(self, tmp_path):
@@ -134,7 +144,10 @@ class TestPreferences(DistributedTest):
 
     @since_trl("1.20", "this under ZeRO-3")
     def test_precomputed_reference_log_probs(self, tmp_path):
-        make = maker("DPO", model_folder(tmp_path), reference=other_model(tmp_path), settings=dict(precompute_ref_log_probs=True))
+        make = maker("DPO",
+                     model_folder(tmp_path),
+                     reference=other_model(tmp_path),
+                     settings=dict(precompute_ref_log_probs=True))
 
         def on_disk(values):
             # TRL passes them between ranks through the data set's cache.
@@ -154,15 +167,21 @@ class TestPreferences(DistributedTest):
 
     @pytest.mark.world_size(4)
     def test_two_replicas_and_a_short_last_batch(self, tmp_path):
-        check(tmp_path, maker("DPO", model_folder(tmp_path), count=11, reference=other_model(tmp_path)), ignored=UNWEIGHTED)
+        check(tmp_path,
+              maker("DPO", model_folder(tmp_path), count=11, reference=other_model(tmp_path)),
+              ignored=UNWEIGHTED)
 
 
 class TestOnline(DistributedTest):
     """Completions are sampled. The group draws the numbers that one process draws."""
 
     def test_grpo_with_a_reference_and_a_reward_model(self, tmp_path):
-        make = maker("GRPO", model_folder(tmp_path), count=6, settings=dict(ONLINE, beta=0.1, temperature=0.8),
-                     reward_funcs=[length, reward_model(tmp_path)], reward_processing_classes=[None, tokenizer()])
+        make = maker("GRPO",
+                     model_folder(tmp_path),
+                     count=6,
+                     settings=dict(ONLINE, beta=0.1, temperature=0.8),
+                     reward_funcs=[length, reward_model(tmp_path)],
+                     reward_processing_classes=[None, tokenizer()])
         check(tmp_path, make, eval_strategy="epoch")
 
     def test_grpo_with_lora_and_old_policies(self, tmp_path):
@@ -176,9 +195,12 @@ class TestOnline(DistributedTest):
 
         def rollout(prompts, trainer):
             seed = trainer.args.process_index
-            return dict(prompt_ids=tokenizer()(prompts).input_ids, completion_ids=token_lists(len(prompts), seed), logprobs=None)
+            return dict(prompt_ids=tokenizer()(prompts).input_ids,
+                        completion_ids=token_lists(len(prompts), seed),
+                        logprobs=None)
 
-        check(tmp_path, maker("GRPO", model_folder(tmp_path), 4, settings=ONLINE, reward_funcs=length, rollout_func=rollout))
+        check(tmp_path,
+              maker("GRPO", model_folder(tmp_path), 4, settings=ONLINE, reward_funcs=length, rollout_func=rollout))
 
     @pytest.mark.world_size(4)
     def test_groups_of_generations_that_span_replicas(self, tmp_path):
@@ -187,7 +209,12 @@ class TestOnline(DistributedTest):
             ids, first = tokenizer()(prompts).input_ids, trainer.accelerator.process_index * len(prompts)
             return dict(prompt_ids=ids, completion_ids=token_lists(4)[first:first + len(prompts)], logprobs=None)
 
-        make = maker("GRPO", model_folder(tmp_path), 2, settings=dict(num_generations=4), reward_funcs=length, rollout_func=rollout)
+        make = maker("GRPO",
+                     model_folder(tmp_path),
+                     2,
+                     settings=dict(num_generations=4),
+                     reward_funcs=length,
+                     rollout_func=rollout)
         check(tmp_path, make, gradient_accumulation_steps=1, ignored=UNWEIGHTED)
 
     def test_too_few_samples_for_a_group_of_generations(self, tmp_path):

@@ -80,7 +80,9 @@ def entropy_in_chunks(x, ids, **_):
 
 def checkpointed_chunks(x, ids, **_):
     pairs = zip(x.reshape(-1, V).split(7), ids.flatten().split(7), strict=True)
-    return sum(checkpoint(lambda x, ids: F.cross_entropy(x, ids) + x.logsumexp(-1).sum(), *pair, use_reentrant=False) for pair in pairs)
+    return sum(
+        checkpoint(lambda x, ids: F.cross_entropy(x, ids) + x.logsumexp(-1).sum(), *pair, use_reentrant=False)
+        for pair in pairs)
 
 
 def with_ignored(ids):
@@ -88,37 +90,66 @@ def with_ignored(ids):
 
 
 SLICED = {
-    "cross_entropy": lambda x, ids, **_: F.cross_entropy(x[:, :-1].contiguous().view(-1, V), with_ignored(ids)[:, 1:].flatten()),
-    "classes_second": lambda x, ids, **_: F.cross_entropy(x.transpose(1, 2), with_ignored(ids), reduction="none"),
-    "weighted_and_smoothed": lambda x, ids, **_: nn.CrossEntropyLoss(torch.arange(1.0, V + 1, device=x.device), label_smoothing=0.1)(x.flatten(0, 1), with_ignored(ids).flatten()),
-    "no_labels": lambda x, ids, **_: F.cross_entropy(x.mT, torch.full_like(ids, -100)),
-    "nll_loss": lambda x, ids, **_: F.nll_loss(x.log_softmax(2).flatten(0, 1), ids.flatten(), reduction="sum"),
-    "gather": lambda x, ids, **_: (x[:, -4:] / 0.7).float().log_softmax(-1).gather(-1, ids[:, -4:, None]),
-    "take_along_dim": lambda x, ids, **_: torch.take_along_dim(x, ids[..., None], dim=2),
-    "elements": lambda x, ids, **_: x.view(-1, V)[torch.arange(B * S, device=x.device), -ids.flatten()],
-    "for_each_sample": lambda x, ids, **_: torch.stack([torch.logsumexp(sample, dim=-1) for sample in x]),
-    "entropy_in_chunks": entropy_in_chunks,
-    "masked": lambda x, ids, **_: x[ids > 9].mean(-1),
-    "repeated_rows": lambda x, ids, **_: x.index_select(0, ids[0, :5] % B).amin(-1, keepdim=True),
-    "argmax": lambda x, ids, **_: x.argmax(-1) + x.argmin(dim=2),
-    "max": lambda x, ids, **_: x.max(-1).values * x.max(-1).indices + x.min(2)[0],
-    "topk": lambda x, ids, **_: x.topk(3).values * x.topk(3).indices,
-    "total": lambda x, ids, **_: x.square().mean() + (x > 0).sum(),
-    "operands": lambda x, ids, scale, **_: ((x - x.logsumexp(-1, keepdim=True)) / scale * ids[..., None] + torch.arange(V, device=x.device)).mean(-1),
-    "teacher": lambda x, ids, teacher, **_: F.kl_div(x.log_softmax(-1), teacher.softmax(-1), reduction="batchmean"),
-    "last_token": lambda x, ids, **_: x[:, -1].cumsum(-1),
-    "divided_in_place": divided_in_place,
-    "a_number_with_a_gradient": lambda x, scale, **_: torch.where(x > 0, x, scale).sum(-1) + ((x > 0) * scale).sum(-1),
-    "padded": lambda x, **_: F.pad(x, (0, 0, 1, 2), value=-100.0).amax(-1),
-    "checkpointed_chunks": checkpointed_chunks,
-    "without_grad": without_grad,
-    "a_head_on_hidden_states": lambda x, ids, hidden, weight, **_: F.linear(F.layer_norm(hidden, (D, )).tanh(), weight[:2]),
+    "cross_entropy":
+    lambda x, ids, **_: F.cross_entropy(x[:, :-1].contiguous().view(-1, V),
+                                        with_ignored(ids)[:, 1:].flatten()),
+    "classes_second":
+    lambda x, ids, **_: F.cross_entropy(x.transpose(1, 2), with_ignored(ids), reduction="none"),
+    "weighted_and_smoothed":
+    lambda x, ids, **_: nn.CrossEntropyLoss(torch.arange(1.0, V + 1, device=x.device), label_smoothing=0.1)
+    (x.flatten(0, 1), with_ignored(ids).flatten()),
+    "no_labels":
+    lambda x, ids, **_: F.cross_entropy(x.mT, torch.full_like(ids, -100)),
+    "nll_loss":
+    lambda x, ids, **_: F.nll_loss(x.log_softmax(2).flatten(0, 1), ids.flatten(), reduction="sum"),
+    "gather":
+    lambda x, ids, **_: (x[:, -4:] / 0.7).float().log_softmax(-1).gather(-1, ids[:, -4:, None]),
+    "take_along_dim":
+    lambda x, ids, **_: torch.take_along_dim(x, ids[..., None], dim=2),
+    "elements":
+    lambda x, ids, **_: x.view(-1, V)[torch.arange(B * S, device=x.device), -ids.flatten()],
+    "for_each_sample":
+    lambda x, ids, **_: torch.stack([torch.logsumexp(sample, dim=-1) for sample in x]),
+    "entropy_in_chunks":
+    entropy_in_chunks,
+    "masked":
+    lambda x, ids, **_: x[ids > 9].mean(-1),
+    "repeated_rows":
+    lambda x, ids, **_: x.index_select(0, ids[0, :5] % B).amin(-1, keepdim=True),
+    "argmax":
+    lambda x, ids, **_: x.argmax(-1) + x.argmin(dim=2),
+    "max":
+    lambda x, ids, **_: x.max(-1).values * x.max(-1).indices + x.min(2)[0],
+    "topk":
+    lambda x, ids, **_: x.topk(3).values * x.topk(3).indices,
+    "total":
+    lambda x, ids, **_: x.square().mean() + (x > 0).sum(),
+    "operands":
+    lambda x, ids, scale, **_: (
+        (x - x.logsumexp(-1, keepdim=True)) / scale * ids[..., None] + torch.arange(V, device=x.device)).mean(-1),
+    "teacher":
+    lambda x, ids, teacher, **_: F.kl_div(x.log_softmax(-1), teacher.softmax(-1), reduction="batchmean"),
+    "last_token":
+    lambda x, ids, **_: x[:, -1].cumsum(-1),
+    "divided_in_place":
+    divided_in_place,
+    "a_number_with_a_gradient":
+    lambda x, scale, **_: torch.where(x > 0, x, scale).sum(-1) + ((x > 0) * scale).sum(-1),
+    "padded":
+    lambda x, **_: F.pad(x, (0, 0, 1, 2), value=-100.0).amax(-1),
+    "checkpointed_chunks":
+    checkpointed_chunks,
+    "without_grad":
+    without_grad,
+    "a_head_on_hidden_states":
+    lambda x, ids, hidden, weight, **_: F.linear(F.layer_norm(hidden, (D, )).tanh(), weight[:2]),
 }
 GATHERED = {
     "across_tokens": lambda x, ids, **_: x.cumsum(1).softmax(1),
     "part_of_the_vocabulary": lambda x, ids, **_: x[..., 3:30].logsumexp(-1),
     "neighbours": lambda x, ids, **_: (x[:, 1:] * x[:, :-1]).sum(-1),
-    "soft_labels": lambda x, ids, teacher, **_: F.cross_entropy(x.flatten(0, 1), teacher.flatten(0, 1).softmax(1)),
+    "soft_labels": lambda x, ids, teacher, **_: F.cross_entropy(x.flatten(0, 1),
+                                                                teacher.flatten(0, 1).softmax(1)),
     "a_backward_of_its_own": lambda x, ids, **_: (Reversal.apply(x)[:, 1:] * 2).logsumexp(-1),
     "a_kernel": lambda x, ids, **_: Kernel.apply(x[:, 1:] * 2),
     "written_through_a_view": written_through_a_view,
@@ -128,10 +159,21 @@ GATHERED = {
 }
 # Each keeps the vocabulary last.
 STEPS = [
-    lambda x: x[:, 1:], lambda x: x.flip(0), lambda x: x.transpose(0, 1), lambda x: x.contiguous(), lambda x: x / 2,
-    lambda x: x.tanh() + x, lambda x: x.log_softmax(-1), lambda x: x.reshape(x.shape[1], x.shape[0], V),
-    lambda x: x[:, ::2], lambda x: x.clone().mul_(1.5), lambda x: x.chunk(2)[-1], lambda x: x * x.detach(),
-    lambda x: x[:1].expand(2, -1, -1), lambda x: x.double().float(), lambda x: x[[0, 0]],
+    lambda x: x[:, 1:],
+    lambda x: x.flip(0),
+    lambda x: x.transpose(0, 1),
+    lambda x: x.contiguous(),
+    lambda x: x / 2,
+    lambda x: x.tanh() + x,
+    lambda x: x.log_softmax(-1),
+    lambda x: x.reshape(x.shape[1], x.shape[0], V),
+    lambda x: x[:, ::2],
+    lambda x: x.clone().mul_(1.5),
+    lambda x: x.chunk(2)[-1],
+    lambda x: x * x.detach(),
+    lambda x: x[:1].expand(2, -1, -1),
+    lambda x: x.double().float(),
+    lambda x: x[[0, 0]],
 ]
 
 
@@ -143,7 +185,8 @@ def inputs(whole):
     scale = torch.tensor(1.5, device=device(), requires_grad=True)
     values = dict(ids=ids, scale=scale, weight=head.weight)
     if not whole:
-        return dict(values, x=head(hidden) * 1, teacher=other(hidden.detach()), hidden=hidden), [hidden, scale, *head.parameters()]
+        return dict(values, x=head(hidden) * 1, teacher=other(hidden.detach()),
+                    hidden=hidden), [hidden, scale, *head.parameters()]
     tokens = Tokens(dist.get_world_group(), SliceLayout(dist.get_rank(), 2, S + 1), B)
     own = F.pad(hidden, (0, 0, 0, 1)).chunk(2, 1)[dist.get_rank()].flatten(0, 1)
 
@@ -153,7 +196,8 @@ def inputs(whole):
             tuple(param for param in layer.parameters() if param.requires_grad))
         return WholeTensor.of(Rows(tokens, source, tokens.numbers(S), 2))
 
-    return dict(values, x=through(head, own), teacher=through(other, own.detach()), hidden=through(None, own)), [hidden, scale, *head.parameters()]
+    return dict(values, x=through(head, own), teacher=through(other, own.detach()),
+                hidden=through(None, own)), [hidden, scale, *head.parameters()]
 
 
 def run(function, whole):

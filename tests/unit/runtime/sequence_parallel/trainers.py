@@ -5,7 +5,7 @@
 
 import os
 import re
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import accelerate
@@ -24,9 +24,11 @@ from unit.util import let_accelerate_see_the_ranks, logged_warnings
 from unit.versions import before
 
 LR = 0.1
-ROUTES = ["block", pytest.param("accelerate", marks=pytest.mark.skipif(before("5.0"), reason="Trainer has it since 5.0"))]
+ROUTES = [
+    "block",
+    pytest.param("accelerate", marks=pytest.mark.skipif(before("5.0"), reason="Trainer has it since 5.0"))
+]
 _TIMES = re.compile("runtime|per_second|_time|mfu|grad_norm")
-_PREPARE_BACKEND = accelerate.PartialState._prepare_backend
 
 
 def tokenizer():
@@ -77,12 +79,19 @@ def alone():
     """To transformers and accelerate, this rank is the only process."""
     forget_accelerate()
     own_device = get_accelerator().current_device()
-    with mock.patch.dict(os.environ), mock.patch.object(accelerate.PartialState, "_prepare_backend", _PREPARE_BACKEND):
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(device())))
         for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             os.environ.pop(key, None)
-        # Trainer would spread the model over all GPUs that it sees.
-        with mock.patch("torch.distributed.is_initialized", lambda: False), mock.patch("torch.cuda.device_count", lambda: 1):
-            yield
+        stack.enter_context(
+            mock.patch("accelerate.PartialState._prepare_backend", return_value=(None, accelerate.DistributedType.NO)))
+        stack.enter_context(mock.patch("torch.distributed.is_initialized", return_value=False))
+        # Trainer would spread the model over all GPUs that it sees, and take the first for its own.
+        stack.enter_context(mock.patch.object(transformers.TrainingArguments, "n_gpu", int(device().type != "cpu")))
+        stack.enter_context(
+            mock.patch.object(transformers.TrainingArguments, "device",
+                              property(lambda args, own=device(): args._setup_devices and own)))
+        yield
     get_accelerator().set_device(own_device)
     forget_accelerate()
 
@@ -109,8 +118,9 @@ def arguments(tmp_path, route, *, stage=3, size=2, block=None, config=None, **op
             values[key] *= torch.distributed.GroupMember.WORLD.size() // size
         return dict(values, use_cpu=device().type == "cpu")
     let_accelerate_see_the_ranks()
-    automatic = dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps",
-                               "gradient_clipping"), "auto")
+    automatic = dict.fromkeys(
+        ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"),
+        "auto")
     values["deepspeed"] = engine_config(stage, **automatic | (config or {}))
     if route == "block" or block:
         values["deepspeed"]["sequence_parallel"] = dict(size=size, **block or {})
@@ -129,9 +139,10 @@ def moved(start, model):
 
 
 def logs(trainer, ignored=()):
-    return [{key: value
-             for key, value in entry.items() if not _TIMES.search(key) and key not in ignored}
-            for entry in trainer.state.log_history]
+    return [{
+        key: value
+        for key, value in entry.items() if not _TIMES.search(key) and key not in ignored
+    } for entry in trainer.state.log_history]
 
 
 def assert_same_logs(got, want):
@@ -154,8 +165,9 @@ def check(tmp_path, make, route="block", *, then=lambda trainer: None, gathers=F
     with logged_warnings() as warnings:
         trainer, result, got = trained(make, arguments(tmp_path, route, **options), then)
     assert trainer.deepspeed.sequence_parallel_size == options.get("size", 2) and trainer.deepspeed.device == device()
-    # Under ZeRO-3 transformers counts the placeholders' parameters.
-    ignored = [*ignored, *["total_flos"] * (options.get("stage", 3) == 3)]
+    # It counts ZeRO-3's placeholders for the parameters, and padding, of which one large batch has more.
+    counts_alike = options.get("stage", 3) < 3 and dist.get_world_size() == options.get("size", 2)
+    ignored = [*ignored, *["total_flos"] * (not counts_alike)]
     assert_same_logs(logs(trainer, ignored), logs(plain, ignored))
     assert_same_update(got, want)
     torch.testing.assert_close(result, want_result, rtol=1e-4, atol=1e-4)

@@ -36,8 +36,10 @@ class AcceleratorRun(ReplicaRun):
 
     def install(self, accelerator: Any, *, is_active: bool) -> None:
         self.is_active, original = is_active, type(accelerator)
-        self.handles.add(Patch(vars(accelerator), **{callers.RUN: self}).install(),
-                         functools.partial(setattr, accelerator, "__class__", original))
+        self.handles.add(
+            Patch(vars(accelerator), **{
+                callers.RUN: self
+            }).install(), functools.partial(setattr, accelerator, "__class__", original))
         accelerator.__class__ = _subclass(original)
 
     def activate(self) -> None:
@@ -145,7 +147,8 @@ class _ReplicaAccelerator:
             ends = (longest - own.shape[dim], 0) if pad_first else (0, longest - own.shape[dim])
             return functional.pad(own, (0, 0) * (own.ndim - 1 - dim) + ends, value=pad_index) if any(ends) else own
 
-        return super().pad_across_processes(recursively_apply(padded, tensor), dim, pad_index, pad_first)  # type: ignore[misc]
+        return super().pad_across_processes(recursively_apply(padded, tensor), dim, pad_index,
+                                            pad_first)  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor, **kwargs: object) -> None:
         super().backward(self.ds_replica_run.weighted(loss), **kwargs)  # type: ignore[misc]
@@ -203,6 +206,7 @@ def _divert_gathers() -> None:
 
     for name, own in dict(_gpu_gather=AcceleratorRun.gather, _gpu_gather_object=AcceleratorRun.gather_object).items():
         if not hasattr(operations, name):
-            raise RuntimeError(f"Sequence parallelism needs accelerate.utils.operations.{name}, which this accelerate "
-                               "does not have. Install one that DeepSpeed is tested with: pip install accelerate==1.16.0")
+            raise RuntimeError(
+                f"Sequence parallelism needs accelerate.utils.operations.{name}, which this accelerate "
+                "does not have. Install one that DeepSpeed is tested with: pip install accelerate==1.16.0")
         Patch(operations, **{name: functools.partial(diverted, getattr(operations, name), own)}).install()

@@ -29,7 +29,8 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
         # It is making this one, and will come again.
         return
     trainer = trainer if trainer is not None and trainer.accelerator is accelerator else None
-    block = read_sequence_parallel_config(normalize_config({KEY: config[KEY]}, provisional=True)) if KEY in config else None
+    block = read_sequence_parallel_config(normalize_config({KEY: config[KEY]},
+                                                           provisional=True)) if KEY in config else None
     if "state" not in vars(accelerator) and (block is None or "ParallelismConfig" in _given_types(frame)):
         return
     vars(accelerator)[callers.RUN] = None
@@ -40,8 +41,9 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
     parallelism = getattr(accelerator, "parallelism_config", None) if "state" in vars(accelerator) else None
     named_size = getattr(parallelism, "sp_size", 1)
     if named_size > 1 and block is not None and block.size != named_size:
-        raise DeepSpeedConfigError(f"The sequence-parallel size is given twice: ParallelismConfig says {named_size} and "
-                                   f"{KEY}.size in the config says {block.size}. Make them equal.")
+        raise DeepSpeedConfigError(
+            f"The sequence-parallel size is given twice: ParallelismConfig says {named_size} and "
+            f"{KEY}.size in the config says {block.size}. Make them equal.")
     size = named_size if block is None else block.size
     # With ParallelismConfig accelerate's own loops get slices, as do scripts that were written for them.
     if trainer is None:

@@ -89,7 +89,13 @@ class ReplicaLoader(LoaderFacade):
             return math.floor(rounds) if drop_last else math.ceil(rounds)
 
         drop_last = bool(loader.drop_last or getattr(loader.batch_sampler, "drop_last", False))
-        made = cls(inner, read, length, accelerator, run, samples=batch_size, drop_last=drop_last,
+        made = cls(inner,
+                   read,
+                   length,
+                   accelerator,
+                   run,
+                   samples=batch_size,
+                   drop_last=drop_last,
                    to_device=accelerator.device_placement if to_device is None else to_device)
         made.per_rank = functools.cache(lambda: accelerator.prepare_data_loader(loader, to_device))
         return made
@@ -109,7 +115,14 @@ class ReplicaLoader(LoaderFacade):
             source.set_epoch(loader, made.iteration)
             return map(counted, loader), 1
 
-        made = cls(loader, read, lambda: len(loader) * run.replicas.size, accelerator, run, samples=getattr(loader, "batch_size", None), to_device=False, drop_last=False)
+        made = cls(loader,
+                   read,
+                   lambda: len(loader) * run.replicas.size,
+                   accelerator,
+                   run,
+                   samples=getattr(loader, "batch_size", None),
+                   to_device=False,
+                   drop_last=False)
         return made
 
     @property
@@ -138,7 +151,8 @@ class ReplicaLoader(LoaderFacade):
         if not self.total_batch_size or self._drop_last:
             return None
         is_prepared = hasattr(self.dl, "base_dataloader") and not isinstance(self.dl.dataset, IterableDataset)
-        return (len(self.dataset) if is_prepared and isinstance(self.dl.dataset, Sized) else samples) % self.total_batch_size or None
+        return (len(self.dataset)
+                if is_prepared and isinstance(self.dl.dataset, Sized) else samples) % self.total_batch_size or None
 
     def __iter__(self) -> Iterator:
         from accelerate.utils import send_to_device
@@ -147,7 +161,8 @@ class ReplicaLoader(LoaderFacade):
         StoreBarrier("A sequence-parallel loader").wait("All ranks must iterate over it together.", fail_if_alone=True)
         batches, at_once = self._read()
         with source.replaying(self.dl, start.get("random")):
-            random = run.replicas.gather_object(source.random_state(self.dl))[0] if self.use_stateful_dataloader else None
+            random = run.replicas.gather_object(source.random_state(
+                self.dl))[0] if self.use_stateful_dataloader else None
             rounds = enumerate(deal(batches, at_once, run.replicas, drop_last=self._drop_last), 1)
             for _ in itertools.islice(rounds, start.get("rounds", 0)):
                 pass

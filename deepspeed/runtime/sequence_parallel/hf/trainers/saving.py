@@ -30,8 +30,11 @@ def _can_stream(trainer: Any) -> bool:
     return not is_split and saving.is_exportable(trainer.model)
 
 
-def _save_model(trainer: Any, original: Callable, output_dir: str | None = None, _internal_call: bool = False, **others:
-                object) -> None:
+def _save_model(trainer: Any,
+                original: Callable,
+                output_dir: str | None = None,
+                _internal_call: bool = False,
+                **others: object) -> None:
     if others or not _can_stream(trainer):
         return original(output_dir, _internal_call, **others)
     engine, args = trainer.deepspeed, trainer.args
