@@ -11,7 +11,7 @@ WORKERS ?= 2
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadscope
 SOURCES = $(shell find setup.py fork gpu_check deepspeed examples benchmarks tests -name '*.py')
 
-.PHONY: setup demo ops test test-fast test-install test-short-set test-releases test-oldest test-versions
+.PHONY: setup demo ops test test-fast test-install test-short-set test-trainers test-releases test-oldest test-versions
 .PHONY: gpu-bundle gpu-check lint format
 
 # Inside the tree, so that deleting build/ leads to a new install.
@@ -81,7 +81,19 @@ test-short-set: setup
 $(SHORT_SETS): short-set-%: setup build/versions/%/.installed
 	$(call test_on,$*,$(SHORT_SET))
 
-test-versions: test-releases test-oldest
+# Those whose files also pin TRL.
+TRAINER_VERSIONS := 4.57.6 5.17.0
+TRAINER_TESTS := $(patsubst %,tests/unit/runtime/sequence_parallel/test_%.py,trainer trl accelerate)
+TRAINER_SETS := $(TRAINER_VERSIONS:%=trainers-%)
+.PHONY: $(TRAINER_SETS)
+
+test-trainers: setup
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going --output-sync $(TRAINER_SETS)
+
+$(TRAINER_SETS): trainers-%: setup build/versions/%/.installed
+	$(call test_on,$*,$(TRAINER_TESTS))
+
+test-versions: test-trainers test-releases test-oldest
 
 test-releases: setup $(VERSIONS:%=build/versions/%/.installed)
 	$(call test_on,$(VERSIONS),$(VERSION_TESTS))

@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Shows that the memory which grows with length falls as 1/SP in the SFT, DPO and GRPO examples.
 
-    python benchmarks/trainer_memory.py [--entries 200 400] [--sizes 1 2 4]
+    python benchmarks/trainer_memory.py [--entries 500 1000] [--sizes 1 2 4]
 
 It runs each example's trainer for one step, on as many ranks as the sequence-parallel size, with a small model of a
 Llama 3 layer's proportions. The figure is the slope of the worst rank's peak between the two lengths: resident memory
@@ -110,7 +110,7 @@ def measure(example: str, entries: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--entries", type=int, nargs=2, default=[200, 400], help=f"of {TOKENS_PER_ENTRY} tokens each")
+    parser.add_argument("--entries", type=int, nargs=2, default=[500, 1000], help=f"of {TOKENS_PER_ENTRY} tokens each")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--examples", nargs="+", default=["sft", "dpo", "grpo"])
     options = parser.parse_args()
@@ -130,11 +130,11 @@ def main() -> None:
                         peaks.append(int((folder / "peak").read_text()))
                 slope = (peaks[1] - peaks[0]) / (lengths[1] - lengths[0])
                 first = first or slope * size
-                worst = max(worst, ratio := slope * size / first)
+                worst = max(worst, abs((ratio := slope * size / first) - 1))
                 print_row(example.upper(), str(size), *(f"{peak / 2**20:.0f} MiB" for peak in peaks),
                           f"{slope / 1024:.1f} KiB", f"{ratio:.2f}")
-    if worst > 1 + TOLERANCE:
-        sys.exit(f"A rank's memory for each token is {worst:.2f} times its share.")
+    if worst > TOLERANCE:
+        sys.exit(f"A rank's memory for each token is {worst:.0%} off its share.")
 
 
 if __name__ == "__main__":

@@ -99,14 +99,16 @@ TOPICS = [
             own slice. The loader counts no labels, and tiles run backward outside the caller's graph.""",
         fix="""A SequenceContext tells each layer of one model about the whole sequence. An AttentionStrategy exchanges
             the tokens, and LayerAdapters make other layers exact. A model that cannot be exact is refused by name.
-            The config block {"size": N} sets it up, and engine.shard_loader slices and weights the batches.""",
+            The config block {"size": N} sets it up, and engine.shard_loader slices and weights the batches.
+            Trainer, TRL and accelerate give whole batches, and get results that stand for the whole sequence.""",
         needs=["loss", "zero"],
         files=f"""{SP}/ deepspeed/sequence/ {HF}/attention.py {HF}/checkpointing.py {HF}/loaders.py {HF}/models.py
+            {HF}/callers.py docs/trainer.md
             deepspeed/utils/method_patching.py deepspeed/utils/moved.py tests/unit/utils/test_moved.py
             docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md {T}/sequence_parallel/
             {T}/saving/test_export.py {T}/saving/test_qlora.py {T}/saving/test_waiting.py
             {T}/zero/test_missing_hooks.py {T}/zero/test_routed_experts.py""",
-        hunks={INITIALIZE: r"sequence_parallel|rolls_back|select_mpu|keep_old_paths",
+        hunks={INITIALIZE: r"sequence_parallel|rolls_back|select_mpu|keep_old_paths|watch_for_accelerate",
                ENGINE: r"sequence_parallel|shard_loader|DivisionDetector|follow_accumulation|clip_fp32"}),
     Topic(
         "tools", "Add ds_verify, and recover from the lock of a killed op build",
@@ -131,7 +133,7 @@ LEFT_OUT = (*(f"tests/unit/{name}.py" for name in ("common", "leftovers", "plugi
 
 # For the text of the pull request.
 NOTES = """Each commit can be taken with only those that it needs. Sizes are in lines, and the tests are in
-    tests/unit/longseq/. The new modules need Python 3.10 and torch 2.6. The tests need hypothesis, peft and
-    bitsandbytes, and were run with torch 2.13.0 and transformers 5.27.1 on CPUs with gloo. The NCCL and CUDA paths
+    tests/unit/longseq/. The new modules need Python 3.10 and torch 2.6. The tests need hypothesis, peft, TRL
+    and bitsandbytes, and were run with torch 2.13.0 and transformers 5.27.1 on CPUs with gloo. The NCCL and CUDA paths
     have not been run. Code that deals with scripts that call torch.distributed directly names it. The benchmarks,
     examples and make targets that the pages mention are in the fork, not in this series."""

@@ -13,10 +13,10 @@ import deepspeed
 from deepspeed.runtime.sequence_parallel.hf.model import SequenceParallelModel
 from deepspeed.verify.oracle import relative_errors
 from unit.common import DistributedTest, gpu_count
-from unit.oracle import (assert_loaded, assert_same_step, assert_same_update, assert_same_weights, device,
-                         engine_config, engine_step, packed_batch, padded_batch, plain_step, random_batch, saved,
-                         sgd_engine, tiny_model, whole_weights)
-from unit.runtime.sequence_parallel import scripts, test_trainer, test_trl, trainers
+from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, device, engine_config, engine_step,
+                         packed_batch, padded_batch, plain_step, random_batch, saved, sgd_engine, tiny_model,
+                         whole_weights)
+from unit.runtime.sequence_parallel import scripts, test_trainer, trainers
 
 OFFLOAD = dict(offload_param=dict(device="cpu", pin_memory=True),
                offload_optimizer=dict(device="cpu", pin_memory=True))
@@ -154,6 +154,10 @@ class TrainerPaths(DistributedTest):
         torch.testing.assert_close(whole_weights(resumed.model), want)
 
     def test_grpo(self, tmp_path):
+        # A machine for the GPU check may lack it.
+        pytest.importorskip("trl")
+        from unit.runtime.sequence_parallel import test_trl
+
         settings = dict(test_trl.ONLINE, beta=0.1)
         trainers.check(
             tmp_path,

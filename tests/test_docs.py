@@ -11,7 +11,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import accelerate
 import pytest
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -96,6 +98,30 @@ def trains_and_saves(run):
         tiny_model().lm_head.weight.to(names["model"].dtype).float())
 
 
+def with_trainer(run):
+    ids = torch.arange(96).view(16, 6)
+    names = run(Trainer=transformers.Trainer,
+                TrainingArguments=transformers.TrainingArguments,
+                dataset=[dict(input_ids=row, labels=row) for row in ids])
+    weights = whole_weights(names["model"])
+    assert (names["trainer"].deepspeed.sequence_parallel_size, names["trainer"].state.global_step) == (2, 6)
+    assert_trained(weights)
+    saved_weights = safetensors.torch.load_file(names["folder"] / "model.safetensors")
+    torch.testing.assert_close(saved_weights, weights, rtol=0, atol=0)
+
+
+def with_accelerate(run):
+    model, rows = tiny_model(), [dict(input_ids=row, labels=row) for row in torch.arange(24).view(4, 6)]
+    names = run(Accelerator=accelerate.Accelerator,
+                DeepSpeedPlugin=accelerate.DeepSpeedPlugin,
+                model=model,
+                config=engine_config(sequence_parallel=dict(size=2)),
+                optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+                loader=torch.utils.data.DataLoader(rows))
+    assert names["model"].global_steps == 4
+    assert_trained(whole_weights(model))
+
+
 def training_loop(run):
     assert_trained(whole_weights(run()["model"]))
 
@@ -164,7 +190,7 @@ def strategy(run):
 
 # For each section that has Python, a function that runs its blocks and checks what they did.
 CHECKS = {
-    "README.md#deepspeed-patched-for-long-sequences": trains_and_saves,
+    "README.md#deepspeed-patched-for-long-sequences": with_trainer,
     "CONTRIBUTING.md#multi-rank-tests": lambda run: run()["TestStage3"]().test_one_step(),
     "architecture.md#add-a-model-family": adapter,
     "architecture.md#add-an-attention-strategy": strategy,
@@ -172,9 +198,9 @@ CHECKS = {
     "loading.md#build-your-own-modules": zero_init,
     "long-sequences.md#the-training-loop": training_loop,
     "long-sequences.md#the-loss": own_loss,
-    "long-sequences.md#trainer-and-accelerate": loads_in_shards,
     "memory.md#cpu-offload": trains_and_saves,
     "saving.md#resume-training": data,
+    "trainer.md#a-loop-with-accelerate": with_accelerate,
     "upgrading.md#0203-style-loops": own_loops,
 }
 

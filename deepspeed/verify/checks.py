@@ -76,7 +76,7 @@ class _Comparison:
         if default == "eager" and getattr(self._model, "_supports_flex_attn", False):
             if report.backend != "gloo":
                 self._default_attention = "flex_attention"
-            elif report.sp_size > 1 and trial.attention is None:
+            elif trial.settings.sp_size > 1 and trial.attention is None:
                 report.notes.append("This model has no sdpa, so it can be checked under SP only on GPUs.")
         trial.attention = trial.attention or self._default_attention
         if needs_16_bits(trial.attention):

@@ -4,6 +4,7 @@
 """Finds the Accelerator, the Trainer and the script from whose calls DeepSpeed has been reached."""
 
 import inspect
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, FunctionType
@@ -58,13 +59,18 @@ def run_of_caller() -> Any:
     return None
 
 
+def argument_in(frame: FrameType, name: str) -> Any:
+    """The value of this name in the calls of accelerate's that have led to `frame`, or None."""
+    own = itertools.takewhile(lambda outer: package_of(outer) == "accelerate", _frames(frame))
+    return next(filter(None, (outer.f_locals.get(name) for outer in own)), None)
+
+
 def deepspeed_config(accelerator: Any, frame: FrameType) -> dict | None:
     """The config itself, not a copy. An Accelerator that is being made has its plugin only in a variable."""
     if "state" in vars(accelerator):
         plugin = getattr(accelerator.state, "deepspeed_plugin", None)
     else:
-        own = (outer for outer in _frames(frame) if package_of(outer) == "accelerate")
-        plugin = next(filter(None, (outer.f_locals.get("deepspeed_plugins") for outer in own)), None)
+        plugin = argument_in(frame, "deepspeed_plugins")
     return getattr(plugin, "deepspeed_config", None)
 
 
@@ -95,7 +101,7 @@ def own_callers(frame: FrameType) -> list[tuple[CodeType, dict]]:
 
 
 def mentions(functions: list[tuple[CodeType, dict]], words: set[str]) -> bool:
-    """Whether they, or the script's functions and classes that they name, have one of `words` as a name or a string."""
+    """Whether they, or the script's functions and classes that they name, use one of `words`, also as a string."""
     pending, seen = list(functions), set()
     while pending:
         code, names = pending.pop()

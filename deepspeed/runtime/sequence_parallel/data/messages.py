@@ -35,7 +35,7 @@ def checksum_of(*values: object) -> torch.Tensor:
 
     def checksum(tensor: torch.Tensor) -> int:
         data = (tensor if tensor.ndim < 4 else tensor[:, 0, -1]).detach().cpu().contiguous()
-        return zlib.crc32(data.view(-1).view(torch.uint8).numpy(), zlib.crc32(repr(tensor.shape).encode()))
+        return zlib.crc32(data.view(-1).view(torch.uint8).numpy().data, zlib.crc32(repr(tensor.shape).encode()))
 
     return torch.tensor([checksum(value) if isinstance(value, torch.Tensor) else 0 for value in values], device="cpu")
 

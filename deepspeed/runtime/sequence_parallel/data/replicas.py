@@ -57,7 +57,7 @@ class Replicas:
     def broadcast(self, value: Any, *, source: int = 0) -> Any:
         """That of the group's rank `source`, with a device's tensors on this rank's. A collective of the group."""
         is_source = dist.get_rank(self.group) == source
-        sent = [to_bytes(value) if is_source else None]
+        sent = [to_bytes(value) if is_source else b""]
         dist.broadcast_object_list(sent, src=self.index * self.size + source, group=self.group)
         return value if is_source else from_bytes(sent[0])
 
@@ -116,7 +116,7 @@ def to_bytes(value: object) -> bytes:
 def from_bytes(data: bytes) -> Any:
     """They come from a rank of this job, and may hold any object that a collator makes."""
 
-    def place(storage: torch.UntypedStorage, location: str) -> Any:
+    def place(storage: Any, location: str) -> Any:
         return default_restore_location(storage,
                                         location if location == "cpu" else get_accelerator().current_device_name())
 

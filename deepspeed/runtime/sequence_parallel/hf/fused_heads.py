@@ -43,7 +43,7 @@ def on_own_tokens() -> ExitStack:
         return stack.pop_all()
 
 
-def _own_rows(hidden: torch.Tensor) -> tuple[Tokens, torch.Tensor, torch.Tensor] | None:
+def _own_rows(hidden: Any) -> tuple[Tokens, torch.Tensor, torch.Tensor] | None:
     """The batch's tokens, where this rank's are among the rows of `hidden`, and their hidden states."""
     if (rows := rows_of(hidden)) is None or not has_no_head(rows):
         return None

@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 _BYPASS = ('With "sequence_parallel" in the config, a training batch must come from engine.shard_loader(loader), '
-           "which slices it and weights its tokens. Call engine(**batch) with all of its keys.")
+           "which slices it and weights its tokens. Call engine(**batch) with all of its keys. Under "
+           "Trainer or accelerate, let accelerator.prepare make the engine.")
 
 
 @dataclass(frozen=True)
@@ -141,8 +142,8 @@ class SequenceParallelModel:
 
     def take_whole_batches(self, run: ReplicaRun | None) -> None:
         """From the Trainer or Accelerator of `run`, in the place of slices. None ends that."""
-        self._whole = run and WholeBatchForward(run, self._path, self._body_on_slice, self._call_unsliced,
-                                                self.memory.lazy_logits_if_tiled)
+        self._whole = None if run is None else WholeBatchForward(run, self._path, self._body_on_slice,
+                                                                 self._call_unsliced, self.memory.lazy_logits_if_tiled)
 
     def _intercept_attention(self) -> None:
         config = self._backbone.config
@@ -341,7 +342,7 @@ class SequenceParallelModel:
         """In the place of _forward under torch.compile(fullgraph=True)."""
         inputs = {**dict(zip(self._parameters[part], args, strict=False)), **kwargs}
         if self._loss is not None or self.settings.group is None or self._whole is not None:
-            # Only a part of the model is compiled, only the loss is weighted, or the batch is whole. All need the host.
+            # A part of the model compiled alone, a loss that is only weighted and a whole batch all need the host.
             return self._forward(part, forward, *args, **kwargs)
         if (self._is_unsliced or fullgraph.TRACE.group is not None or tokens_of(inputs) is None
                 or not self.is_slice(part, inputs, weight=inputs.get(LOSS_WEIGHT))):

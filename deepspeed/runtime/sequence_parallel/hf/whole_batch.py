@@ -83,7 +83,8 @@ class WholeBatchForward:
 
     def __init__(self, run: ReplicaRun, path: list["PreTrainedModel"], on_slice: Callable, unsliced: Callable,
                  lazy_head: Callable) -> None:
-        self.run, self._path, self._on_slice, self._unsliced, self._lazy_head = run, path, on_slice, unsliced, lazy_head
+        self.run, self._path = run, path
+        self._on_slice, self._unsliced, self._lazy_head = on_slice, unsliced, lazy_head
         # The outermost part without a head. A multimodal model's makes masks, and must be on the slice for that.
         self._bodies = [part for part in path[1:] if not part.can_generate()] or path[-1:]
         self._embedding = path[-1].get_input_embeddings() if len(path) > 1 else None
@@ -150,8 +151,8 @@ class WholeBatchForward:
         if trains:
             raise ValueError(
                 f"The ranks of a sequence-parallel group gave the model different batches, under {self.run.owner}. "
-                "Take batches from a loader that accelerator.prepare has returned, and change them alike on all ranks, "
-                "or wrap each rank's own loader in engine.shard_loader.")
+                "Take batches from a loader that accelerator.prepare has returned, and change them alike on all "
+                "ranks, or wrap each rank's own loader in engine.shard_loader.")
         return is_same
 
     @torch.compiler.disable
@@ -160,7 +161,9 @@ class WholeBatchForward:
         rank, size, batch_size = dist.get_rank(group), dist.get_world_size(group), len(tokens_of(inputs))
         pattern = "causal" if models.is_causal(self._path[-1]) else "all"
         is_square = torch.is_tensor(mask) and mask.ndim == 4
-        whole = {**inputs, "attention_mask": as_padding(mask, batch_size, pattern)} if is_square else inputs
+        whole = {
+            **inputs, "attention_mask": as_padding(inputs["attention_mask"], batch_size, pattern)
+        } if is_square else inputs
         own, made = own_part(whole, rank, size)
         length = tokens_of(own).shape[1]
         if is_square:

@@ -16,7 +16,8 @@ from torch.nn import functional
 
 from ..memory.tiled_loss import tile_log_probs
 from .formulas import Source, Step, heads_of
-from .tensor import Rows, WholeTensor, is_among, is_pooled, rows_of
+from .operators import is_among
+from .tensor import Rows, WholeTensor, is_pooled, rows_of
 
 
 def _is_along_vectors(rows: Rows, dim: object) -> bool:

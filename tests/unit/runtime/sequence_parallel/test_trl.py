@@ -39,7 +39,7 @@ def maker(name, folder, count=7, change=lambda model: model, reference=None, str
 
     def make(values):
         args = getattr(trl, f"{name}Config")(**values | (settings or {}))
-        kind = transformers.AutoModelForSequenceClassification if name == "Reward" else transformers.AutoModelForCausalLM
+        kind = getattr(transformers, f"AutoModelFor{'SequenceClassification' if name == 'Reward' else 'CausalLM'}")
         own = dict(more)
         if reference:
             own["ref_model"] = kind.from_pretrained(reference)

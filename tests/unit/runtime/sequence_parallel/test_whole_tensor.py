@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.context import SliceLayout
 from deepspeed.runtime.sequence_parallel.memory.tiled_call import TiledCall
-from deepspeed.runtime.sequence_parallel.whole import reductions  # noqa: F401
 from deepspeed.runtime.sequence_parallel.whole.formulas import Source
 from deepspeed.runtime.sequence_parallel.whole.tensor import Rows, WholeTensor
 from deepspeed.runtime.sequence_parallel.whole.tokens import Tokens

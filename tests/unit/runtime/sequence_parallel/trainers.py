@@ -78,7 +78,7 @@ def forget_accelerate():
 def alone():
     """To transformers and accelerate, this rank is the only process."""
     forget_accelerate()
-    own_device = get_accelerator().current_device()
+    own, own_device = device(), get_accelerator().current_device()
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=str(device())))
         for key in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
@@ -90,7 +90,7 @@ def alone():
         stack.enter_context(mock.patch.object(transformers.TrainingArguments, "n_gpu", int(device().type != "cpu")))
         stack.enter_context(
             mock.patch.object(transformers.TrainingArguments, "device",
-                              property(lambda args, own=device(): args._setup_devices and own)))
+                              property(lambda args: args._setup_devices and own)))
         yield
     get_accelerator().set_device(own_device)
     forget_accelerate()

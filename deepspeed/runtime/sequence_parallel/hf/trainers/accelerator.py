@@ -4,6 +4,7 @@
 """An Accelerator for which each sequence-parallel group is one process."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ class AcceleratorRun(ReplicaRun):
     handles: Handles = field(default_factory=Handles)
 
     def install(self, accelerator: Any, *, is_active: bool) -> None:
-        self.is_active, original = is_active, type(accelerator)
+        self.is_active, original = is_active, accelerator.__class__
         self.handles.add(
             Patch(vars(accelerator), **{
                 callers.RUN: self
@@ -48,9 +49,9 @@ class AcceleratorRun(ReplicaRun):
 
         self.is_active = self.replicas.group is not None
         _divert_gathers()
-        if AcceleratorState._shared_state.get(callers.RUN) is not self:
+        if _latest_run() is not self:
             # accelerate empties this when the process is done with its Accelerators.
-            AcceleratorState._shared_state[callers.RUN] = self
+            AcceleratorState._shared_state[callers.RUN] = weakref.ref(self)
             self.handles.add(functools.partial(AcceleratorState._shared_state.pop, callers.RUN, None))
 
     def remove(self) -> None:
@@ -147,8 +148,8 @@ class _ReplicaAccelerator:
             ends = (longest - own.shape[dim], 0) if pad_first else (0, longest - own.shape[dim])
             return functional.pad(own, (0, 0) * (own.ndim - 1 - dim) + ends, value=pad_index) if any(ends) else own
 
-        return super().pad_across_processes(recursively_apply(padded, tensor), dim, pad_index,
-                                            pad_first)  # type: ignore[misc]
+        tensor = recursively_apply(padded, tensor)
+        return super().pad_across_processes(tensor, dim, pad_index, pad_first)  # type: ignore[misc]
 
     def backward(self, loss: torch.Tensor, **kwargs: object) -> None:
         super().backward(self.ds_replica_run.weighted(loss), **kwargs)  # type: ignore[misc]
@@ -194,14 +195,19 @@ def _counting_replicas(run: AcceleratorRun, function: Callable, /, *args: object
         return function(*args, **kwargs)
 
 
+def _latest_run() -> AcceleratorRun | None:
+    from accelerate.state import AcceleratorState
+
+    return AcceleratorState._shared_state.get(callers.RUN, lambda: None)()
+
+
 @functools.cache
 def _divert_gathers() -> None:
-    """TRL and scripts also call accelerate's gather functions directly. Without an active run they are as they were."""
-    from accelerate.state import AcceleratorState
+    """TRL and scripts also call accelerate's gather functions directly. Without a run they are as they were."""
     from accelerate.utils import operations
 
     def diverted(original: Callable, own: Callable, data: object) -> Any:
-        run = AcceleratorState._shared_state.get(callers.RUN)
+        run = _latest_run()
         return original(data) if run is None else own(run, data)
 
     for name, own in dict(_gpu_gather=AcceleratorRun.gather, _gpu_gather_object=AcceleratorRun.gather_object).items():

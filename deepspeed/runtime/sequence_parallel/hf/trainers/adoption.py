@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Decides what an Accelerator, and the Trainer around it, get: whole batches under sequence parallelism, or nothing."""
+"""Decides whether an Accelerator, and the Trainer around it, get whole batches under sequence parallelism."""
 
 import copy
 from types import FrameType
@@ -17,7 +17,7 @@ from ...config import KEY, read_sequence_parallel_config
 from ...data.replicas import Replicas
 from .accelerator import AcceleratorRun
 from .saving import stream_saves
-from .trainer import TrainerHooks, is_written_for_slices
+from .trainer import TrainerHooks, keeps_slices
 
 _HOOKS = "_ds_hooks"
 
@@ -29,16 +29,17 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
         # It is making this one, and will come again.
         return
     trainer = trainer if trainer is not None and trainer.accelerator is accelerator else None
-    block = read_sequence_parallel_config(normalize_config({KEY: config[KEY]},
-                                                           provisional=True)) if KEY in config else None
-    if "state" not in vars(accelerator) and (block is None or "ParallelismConfig" in _given_types(frame)):
+    block = read_sequence_parallel_config(normalize_config({KEY: config.get(KEY)}, provisional=True))
+    is_made = "state" in vars(accelerator)
+    if not is_made and (block is None or callers.argument_in(frame, "parallelism_config") is not None):
+        # Its prepare will come again, when all is known.
         return
     vars(accelerator)[callers.RUN] = None
     if trainer is not None:
         # A hyperparameter search makes an Accelerator for each trial.
         vars(trainer).pop(_HOOKS, Handles()).remove()
         vars(trainer)[_HOOKS] = stream_saves(trainer)
-    parallelism = getattr(accelerator, "parallelism_config", None) if "state" in vars(accelerator) else None
+    parallelism = getattr(accelerator, "parallelism_config", None) if is_made else None
     named_size = getattr(parallelism, "sp_size", 1)
     if named_size > 1 and block is not None and block.size != named_size:
         raise DeepSpeedConfigError(
@@ -49,7 +50,7 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
     if trainer is None:
         takes_slices = named_size > 1 or callers.mentions(callers.own_callers(frame), {"shard_loader"})
     else:
-        takes_slices = named_size > 1 and is_written_for_slices(trainer)
+        takes_slices = named_size > 1 and keeps_slices(trainer)
     if size == 1 or takes_slices or find_world() is None:
         return
     count_replicas({KEY: dict(size=size)})
@@ -64,12 +65,3 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
         if trainer is not None:
             TrainerHooks(trainer, run, config)
             vars(trainer)[_HOOKS].add(run.handles)
-
-
-def _given_types(frame: FrameType | None) -> set[str]:
-    """Of the parallelism_config in the calls that are making an Accelerator."""
-    found = set()
-    while frame is not None and callers.package_of(frame) == "accelerate":
-        found.add(type(frame.f_locals.get("parallelism_config")).__name__)
-        frame = frame.f_back
-    return found

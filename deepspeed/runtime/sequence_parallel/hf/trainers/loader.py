@@ -44,7 +44,8 @@ class ReplicaLoader(LoaderFacade):
                 "accelerate.PartialState(cpu=True) before you make the Accelerator.")
         self.dl, self._read, self._length, self._run, self._drop_last = dl, read, length, run, drop_last
         self.device = accelerator.device if to_device else None
-        self.gradient_state, self.use_stateful_dataloader = accelerator.gradient_state, accelerator.use_stateful_dataloader
+        self.gradient_state = accelerator.gradient_state
+        self.use_stateful_dataloader = accelerator.use_stateful_dataloader
         self.iteration, self.remainder, self._samples = 0, -1, samples
         # The loader of this rank's own samples that accelerate would have made.
         self.per_rank: Callable[[], Iterable] = lambda: dl
@@ -150,9 +151,9 @@ class ReplicaLoader(LoaderFacade):
         """Where gather_for_metrics cuts off the last round. accelerate goes by the data set, whatever the sampler."""
         if not self.total_batch_size or self._drop_last:
             return None
-        is_prepared = hasattr(self.dl, "base_dataloader") and not isinstance(self.dl.dataset, IterableDataset)
-        return (len(self.dataset)
-                if is_prepared and isinstance(self.dl.dataset, Sized) else samples) % self.total_batch_size or None
+        dataset = self.dl.dataset if hasattr(self.dl, "base_dataloader") else None
+        is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
+        return (len(self.dataset) if is_indexed else samples) % self.total_batch_size or None
 
     def __iter__(self) -> Iterator:
         from accelerate.utils import send_to_device
@@ -161,8 +162,9 @@ class ReplicaLoader(LoaderFacade):
         StoreBarrier("A sequence-parallel loader").wait("All ranks must iterate over it together.", fail_if_alone=True)
         batches, at_once = self._read()
         with source.replaying(self.dl, start.get("random")):
-            random = run.replicas.gather_object(source.random_state(
-                self.dl))[0] if self.use_stateful_dataloader else None
+            random = None
+            if self.use_stateful_dataloader:
+                random = run.replicas.gather_object(source.random_state(self.dl))[0]
             rounds = enumerate(deal(batches, at_once, run.replicas, drop_last=self._drop_last), 1)
             for _ in itertools.islice(rounds, start.get("rounds", 0)):
                 pass

@@ -13,7 +13,7 @@ import torch
 from deepspeed.runtime.config_input import read_config
 from deepspeed.runtime.constants import TRAIN_BATCH_SIZE
 from deepspeed.runtime.hf_internals import callers
-from deepspeed.runtime.hf_internals.names import missing_name_error
+from deepspeed.runtime.hf_internals.names import missing_name_error, warn_once
 from deepspeed.utils.method_patching import MethodPatch
 from deepspeed.utils.patching import Patch
 
@@ -24,9 +24,13 @@ from .accelerator import AcceleratorRun
 from .loader import ReplicaLoader
 
 
-def is_written_for_slices(trainer: Any) -> bool:
-    """Whether a script's own methods expect the batches that accelerate's ParallelismConfig gives them."""
-    return callers.mentions(callers.own_methods(trainer), {"shift_labels", "sequence_parallel_loss", "sp_size"})
+def keeps_slices(trainer: Any) -> bool:
+    """Whether a script's own methods expect the slices that accelerate's ParallelismConfig gives them."""
+    if is_for_slices := callers.mentions(callers.own_methods(trainer), {"shift_labels", "sequence_parallel_loss"}):
+        warn_once(f"{type(trainer).__name__} has a method that reads shift_labels, so it gets slices and weights its "
+                  "loss itself. For whole batches, with which any loss is that of one device, replace "
+                  'ParallelismConfig with "sequence_parallel" in the DeepSpeed config.')
+    return is_for_slices
 
 
 class TrainerHooks:
@@ -36,17 +40,17 @@ class TrainerHooks:
         self._trainer, self._run = trainer, run
         # By id, for the batches that were read ahead for one optimizer step.
         self._rounds: dict[int, Round | None] = {}
-        hooks = dict(get_train_dataloader=self._train_loader,
-                     get_eval_dataloader=self._loader,
-                     get_test_dataloader=self._loader,
-                     _get_train_sampler=self._with_replica_arguments,
-                     get_total_train_batch_size=self._with_replica_arguments,
-                     get_batch_samples=self._batch_samples,
-                     training_step=self._training_step,
-                     prediction_step=self._prediction_step,
-                     compute_loss=self._compute_loss,
-                     floating_point_ops=self._operations,
-                     _maybe_log_save_evaluate=self._between_batches)
+        hooks: dict[str, Callable] = dict(get_train_dataloader=self._train_loader,
+                                          get_eval_dataloader=self._loader,
+                                          get_test_dataloader=self._loader,
+                                          _get_train_sampler=self._with_replica_arguments,
+                                          get_total_train_batch_size=self._with_replica_arguments,
+                                          get_batch_samples=self._batch_samples,
+                                          training_step=self._training_step,
+                                          prediction_step=self._prediction_step,
+                                          compute_loss=self._compute_loss,
+                                          floating_point_ops=self._operations,
+                                          _maybe_log_save_evaluate=self._between_batches)
         for name, hook in hooks.items():
             if hasattr(trainer, name):
                 run.handles.add(MethodPatch(trainer, name, hook))
@@ -72,7 +76,7 @@ class TrainerHooks:
             mismatches[:] = [text for text in mismatches if f" {TRAIN_BATCH_SIZE}={size} " not in text]
 
     def _train_loader(self, get_loader: Callable) -> Any:
-        if self._run.parallelism is not None and is_written_for_slices(self._trainer):
+        if self._run.parallelism is not None and keeps_slices(self._trainer):
             # The script has set a method since the Trainer was made.
             self._run.remove()
             self._trainer.model_accepts_loss_kwargs = False
@@ -106,7 +110,7 @@ class TrainerHooks:
             fillers[id(blank)] = blank, batch
             return blank
 
-        # Trainer counts the labels here. The loss then gets a filler's real ones, which it can divide by or index with.
+        # Trainer counts the labels here. The loss then gets a filler's real ones, to divide by or index with.
         fillers: dict[int, tuple[object, object]] = {}
         self._rounds.clear()
         self._run.in_batch = False

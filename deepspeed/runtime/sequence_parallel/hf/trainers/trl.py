@@ -47,10 +47,9 @@ def _count_replicas_in(args: Any, run: AcceleratorRun) -> None:
                                                getattr(args, "num_generations_eval", None) or args.num_generations)
     for setting, (size, generations) in sizes.items():
         if size % generations:
-            raise ValueError(
-                f"{run.owner} needs {setting} * replicas to be a multiple of num_generations ({generations}), but it is "
-                f"{size}. Each group of {run.replicas.size} sequence-parallel ranks is one replica. Raise the batch size, "
-                "or lower num_generations.")
+            raise ValueError(f"{run.owner} needs {setting} * replicas to be a multiple of num_generations "
+                             f"({generations}), but it is {size}. Each group of {run.replicas.size} sequence-parallel "
+                             "ranks is one replica. Raise the batch size, or lower num_generations.")
 
 
 def without_logit_kernels() -> AbstractContextManager:
