@@ -54,6 +54,7 @@ class ReplicaRun:
         round: that of the batch at hand.
         in_step: all ranks are in a Trainer's training or prediction step.
         loss_is_share: the loss is divided by the labels of all replicas, and so is no mean over this one's samples.
+        has_count: the script has gathered a count of something since the loader gave an uneven round, or ended.
     """
     replicas: Replicas
     owner: str
@@ -61,6 +62,7 @@ class ReplicaRun:
     round: Round | None = None
     in_step: bool = False
     loss_is_share: bool = False
+    has_count: bool = False
 
     def check_is_whole(self, loss: torch.Tensor) -> None:
         """Raises ValueError unless the ranks of the group have the same loss. A collective, and a host sync."""

@@ -193,6 +193,15 @@ class TestSeveralReplicas(DistributedTest):
     def test_a_script_that_counts_tokens(self):
         compare(script_that_counts_tokens, 13, stage=1)
 
+    def test_a_count_that_the_model_is_not_given_is_refused_in_an_uneven_round(self):
+        accelerator = accelerator_with(1)
+        model, _, loader, _ = prepared(accelerator, 2, 5)
+        with pytest.raises(ValueError, match=r"\(1, 0\) samples.*num_items_in_batch"):
+            for batch in loader:
+                count = accelerator.reduce((batch["labels"] != -100).sum())
+                accelerator.backward(model(**batch).logits.logsumexp(-1).sum() / count)
+        assert model.global_steps == 1
+
 
 def pairs(dataset):
     return [dataset[start:start + 2] for start in range(0, len(dataset), 2)]

@@ -62,6 +62,8 @@ class AcceleratorRun(ReplicaRun):
         from accelerate.utils import recursively_apply
 
         def gather(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.numel() == 1 and not (without_fillers or tensor.is_floating_point()):
+                self.has_count |= self.script_counts_labels and (self.round is None or self.round.is_uneven)
             parts = self.replicas.gather(tensor, is_uneven=self.round is not None and self.round.is_uneven)
             parts = self._real(parts, without_fillers)
             return parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -80,6 +82,11 @@ class AcceleratorRun(ReplicaRun):
         """So that every sample counts once where the replicas have unequal numbers of them, as at an epoch's end."""
         if self.round is None or not self.round.is_uneven:
             return loss
+        if self.has_count and not self.loss_is_share:
+            raise ValueError(
+                f"The replicas have {self.round.samples} samples in this round, and the script has gathered a count. "
+                "If it divides its loss by that, also give it to the model as num_items_in_batch. If it is only for "
+                "logging, gather it with gather_for_metrics. With drop_last=True no round is uneven.")
         return loss * self.round.weight(is_mean=not self.loss_is_share)
 
 

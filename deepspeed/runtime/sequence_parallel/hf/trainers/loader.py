@@ -177,7 +177,7 @@ class ReplicaLoader(LoaderFacade):
                     batch = without_labels(batch, min_dims=2)
                 current.put_on(batch)
                 run.replicas.share_random_state()
-                run.round, self.remainder = current, current.remainder or 0
+                run.round, run.has_count, self.remainder = current, False, current.remainder or 0
                 self._position = dict(epoch=self.iteration, random=random, rounds=number)
                 with hf_loaders.step_of(self, is_last=current.is_last):
                     yield batch
