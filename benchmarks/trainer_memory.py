@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Shows that the memory which grows with length falls as 1/SP in the SFT, DPO and GRPO examples.
 
-    python benchmarks/trainer_memory.py [--entries 500 1000] [--sizes 1 2 4]
+    python benchmarks/trainer_memory.py [--entries 400 800] [--sizes 1 2 4]
 
 It runs each example's trainer for one step, on as many ranks as the sequence-parallel size, with a small model of a
 Llama 3 layer's proportions. The figure is the slope of the worst rank's peak between the two lengths: resident memory
@@ -110,7 +110,7 @@ def measure(example: str, entries: int, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--entries", type=int, nargs=2, default=[500, 1000], help=f"of {TOKENS_PER_ENTRY} tokens each")
+    parser.add_argument("--entries", type=int, nargs=2, default=[400, 800], help=f"of {TOKENS_PER_ENTRY} tokens each")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4])
     parser.add_argument("--examples", nargs="+", default=["sft", "dpo", "grpo"])
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """The examples, on a tiny model."""
 
+import importlib.util
 import os
 import re
 import runpy
@@ -102,6 +103,7 @@ class TestTrainerExample(DistributedTest):
         assert weights and all(tensor.numel() for tensor in weights.values())
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("trl"), reason="a machine for the GPU check may lack TRL")
 class TestTrlExamples(DistributedTest):
 
     @pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])

@@ -5,13 +5,10 @@
 
 from unittest import mock
 
-import datasets
 import pytest
 import torch
 import transformers
-import trl
 from packaging.version import Version
-from trl.trainer import utils
 
 from deepspeed.runtime.sequence_parallel.hf.trainers.trl import without_logit_kernels
 from deepspeed.runtime.sequence_parallel.whole.tensor import WholeTensor
@@ -20,6 +17,9 @@ from unit.oracle import VOCABULARY, saved, tiny_config, tiny_model
 from unit.util import TensorsMade
 
 from .trainers import ROUTES, arguments, check, model_folder, token_lists, tokenizer, with_lora
+
+# A machine for the GPU check may lack them.
+datasets, trl, utils = map(pytest.importorskip, ("datasets", "trl", "trl.trainer.utils"))
 
 
 def texts(count, seed, **options):
