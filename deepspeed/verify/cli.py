@@ -40,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("model", nargs="?", help="a model's name or folder. Only its config is read.")
     add("--config", help="the DeepSpeed config file")
-    add("--ranks", type=_count, help="how many to run. By default the SP size, and at least 2.")
+    add("--ranks", type=_count, help="how many to run. By default the SP size, and at least 2; with --script, 2.")
     add("--sp-size", type=_count, help="the SP size, if Trainer or your script sets it, or to override the config's")
     add("--job-ranks",
         type=_count,

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Finds the Accelerator, the Trainer and the script from whose calls DeepSpeed has been reached."""
 
+import dis
 import inspect
 import itertools
 import sys
@@ -111,7 +112,8 @@ def mentions(functions: list[tuple[CodeType, dict]], words: set[str]) -> bool:
         if not words.isdisjoint((*code.co_names, *(value for value in code.co_consts if isinstance(value, str)))):
             return True
         pending += [(inner, names) for inner in code.co_consts if isinstance(inner, CodeType)]
-        for value in map(names.get, code.co_names):
+        used = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
+        for value in map(names.get, used):
             pending += [(function.__code__, function.__globals__)
                         for function in (vars(value).values() if isinstance(value, type) else [value])
                         if isinstance(function, FunctionType) and _is_own(function.__globals__.get("__name__"))]

@@ -11,6 +11,7 @@ from deepspeed.verify import cli
 from unit.oracle import tiny_model
 
 SCRIPT = """
+import os
 import sys
 import torch
 import transformers
@@ -27,13 +28,19 @@ args = transformers.TrainingArguments("out", deepspeed=config, per_device_train_
                                       gradient_accumulation_steps=2)
 rows = [dict(input_ids=ids, labels=ids) for ids in torch.arange(88).view(8, 11)]
 trainer = Own(transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1]), args, train_dataset=rows)
-trainer.train()
-trainer.save_model("saved")
+if sys.argv[2] == "edits-a-placeholder":
+    trainer.model.model.norm.weight.data.fill_(3.0)
+print(os.environ["LOCAL_RANK"], torch.distributed.get_rank())
+try:
+    trainer.train()
+finally:
+    trainer.save_model("saved")
 """
 
 
 @pytest.mark.multigpu
-@pytest.mark.parametrize("loss, code, result", [("right", 0, "exact"), ("counts-ranks", 1, "mismatch")])
+@pytest.mark.parametrize("loss, code, result", [("right", 0, "exact"), ("counts-ranks", 1, "mismatch"),
+                                                ("edits-a-placeholder", 1, "mismatch")])
 def test_a_loss_of_the_scripts_own(tmp_path, monkeypatch, capsys, loss, code, result):
     monkeypatch.chdir(tmp_path)
     tiny_model(attention_dropout=0.5).save_pretrained("model")

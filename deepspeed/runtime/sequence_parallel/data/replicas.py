@@ -5,6 +5,7 @@
 
 import functools
 import io
+import math
 import random
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy
 import torch
 from torch.distributed import ProcessGroup
 from torch.serialization import default_restore_location
+from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
@@ -93,11 +95,26 @@ class Replicas:
         dist.all_gather_into_tensor(parts.view(-1), tensor.view(-1), group=_across(self.group))
         return [part[:length] for part, length in zip(parts, lengths, strict=True)]
 
+    def agree_on(self, value: object) -> bool:
+        """Whether all ranks have their leader's `value`, but for rounding. A collective over all ranks."""
+        own, leaders = tree_leaves(value), tree_leaves(self.broadcast(value))
+        answers = [None] * dist.get_world_size()
+        dist.all_gather_object(answers, len(own) == len(leaders) and all(map(_is_alike, own, leaders)))
+        return all(answers)
+
     def gather_object(self, value: object) -> list:
         """Each leader's value. A collective over all ranks."""
         values = [None] * torch.distributed.get_world_size()
         torch.distributed.all_gather_object(values, value if self.is_leader else None)
         return values[::self.size]
+
+
+def _is_alike(one: Any, other: Any) -> bool:
+    if torch.is_tensor(one) and torch.is_tensor(other):
+        return one.shape == other.shape and torch.allclose(
+            one.cpu().float(), other.cpu().float(), 1e-3, equal_nan=True)
+    return math.isclose(one, other, rel_tol=1e-3) if type(one) is type(other) is float else numpy.array_equal(
+        one, other)
 
 
 @functools.cache

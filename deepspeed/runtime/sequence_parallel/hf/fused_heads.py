@@ -18,6 +18,9 @@ from typing import Any
 import torch
 
 from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
+from deepspeed.runtime.zero.partition_parameters import register_external_parameter
+from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils.patching import Patch
 
 from ..data.keys import IGNORE_INDEX
@@ -58,6 +61,10 @@ def _per_token(function: Callable, hidden_ND: torch.Tensor, weight: torch.Tensor
     if (found := _own_rows(hidden_ND)) is None:
         return function(hidden_ND, weight, bias, *rest)
     tokens, places_n, hidden_nD = found
+    for param in (weight, bias):
+        # ZeRO-3 notices this use only if it has not prefetched the weight, as it has after a generation.
+        if param is not None and is_zero_param(param) and param.requires_grad and FWD_MODULE_STACK:
+            register_external_parameter(FWD_MODULE_STACK[-1], param)
     results = function(hidden_nD, weight, bias,
                        *(value[places_n] if torch.is_tensor(value) else value for value in rest))
     return tuple(None if result is None else tokens.join(result, places_n, len(hidden_ND)) for result in results)

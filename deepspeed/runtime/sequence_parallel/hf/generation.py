@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.patching import Patch
 
 from ..context import gather_sequence
@@ -34,6 +35,8 @@ def generate_in_shares(model: "PreTrainedModel", generate: Callable, replicas: R
     is_plain = all(key in (*_PER_SAMPLE, "generation_config") or isinstance(value, (int, float, str, type(None)))
                    for key, value in kwargs.items())
     gives_one_row_each = (setting("num_beams") or 1) == (setting("num_return_sequences") or 1) == 1
+    # These frequencies follow the longest sample of the batch.
+    is_plain &= not models.rope_depends_on_length(models.text_config(model.config))
     ids, padding = kwargs.get("input_ids"), setting("pad_token_id")
     if not (is_plain and gives_one_row_each) or setting("return_dict_in_generate") or ids is None or padding is None:
         return generate(**kwargs)

@@ -318,7 +318,7 @@ class SequenceParallelModel:
 
     @torch.compiler.disable(recursive=False)
     def _generate(self, generate: Callable, /, *args: object, **kwargs: object) -> Any:
-        if self._whole is None or not self._whole.run.in_step or self._is_unsliced or args:
+        if self._whole is None or not self._whole.run.generates_together or self._is_unsliced or args:
             return self._call_unsliced(generate, *args, **kwargs)
         return self._call_unsliced(generate_in_shares, self.model, generate, self._whole.run.replicas, kwargs)
 

@@ -53,6 +53,7 @@ class ReplicaRun:
         script_counts_labels: there is no Trainer, whose count of labels could be kept from the fillers.
         round: that of the batch at hand.
         in_step: all ranks are in a Trainer's training or prediction step.
+        generates_together: all ranks are known to call generate, which a script may do on one alone.
         loss_is_share: the loss is divided by the labels of all replicas, and so is no mean over this one's samples.
         has_count: the script has gathered a count of something since the loader gave an uneven round, or ended.
     """
@@ -61,6 +62,7 @@ class ReplicaRun:
     script_counts_labels: bool
     round: Round | None = None
     in_step: bool = False
+    generates_together: bool = False
     loss_is_share: bool = False
     has_count: bool = False
 
@@ -139,10 +141,11 @@ class WholeBatchForward:
         trains = torch.is_grad_enabled() and part.training
         if not (trains or self.run.in_step or self._is_from_loader):
             return False
-        if not (trains or self.run.in_step):
+        if not trains:
+            # In a step the others may be slow, as with rewards, so there it only warns at first.
             StoreBarrier("A forward on a batch from a sequence-parallel loader", self.run.replicas.group).wait(
                 "Call the model on every rank. To run it on one, give it copies of the batch's tensors.",
-                fail_if_alone=True)
+                fail_if_alone=not self.run.in_step)
         checksum = checksum_of(tokens if tokens.ndim == 2 else tokens[..., 0].float(),
                                *map(inputs.get, ("attention_mask", "position_ids")))
         checksums = gather_messages(checksum, self.run.replicas.group, tokens.device)

@@ -47,8 +47,7 @@ def _view(func: Any, tensor: WholeTensor, rest: tuple, kwargs: dict) -> Any:
         return None
     if func in _SPLITS and len(views) > 2 and family is None and (rows := rows_of(tensor)) is not None:
         family = Family(rows.numbers.flatten())
-    with torch.inference_mode(tensor.is_inference()):
-        return tree_map(lambda view: tensor.viewed_as(view, family), views)
+    return tree_map(lambda view: tensor.viewed_as(view, family), views)
 
 
 def _indexed(func: Any, tensor: object, rest: tuple) -> WholeTensor | None:

@@ -162,6 +162,9 @@ def _kl_div(rows: Rows,
 def _pad(rows: Rows, pad: tuple[int, ...], mode: str = "constant", value: float | None = None) -> Any:
     if mode != "constant" or any(pad[:2]) or rows.axis != rows.numbers.ndim:
         return NotImplemented
+    if (rows.numbers == rows.tokens.blank).any():
+        # It has another value already.
+        return NotImplemented
     formula = Step.of(torch.masked_fill, rows.formula, is_among(rows, rows.tokens.blank), value or 0)
     return WholeTensor.of(
         Rows(rows.tokens, formula, functional.pad(rows.numbers, pad[2:], value=rows.tokens.blank), rows.axis))
@@ -179,8 +182,12 @@ def own_vectors(rows: Rows, tokens_n: torch.Tensor, local_n: torch.Tensor) -> to
         return rows.formula.on({leaf: leaf.rows(tokens_n, local_n) for leaf in rows.formula.leaves()})
 
 
-def through_layer(rows: Rows, layer: Callable[[torch.Tensor], Source]) -> torch.Tensor:
-    """Run `layer` now, on this rank's vectors (n, K) of rows that have no head. It gets at least one."""
+def through_layer(rows: Rows, layer: Callable[[torch.Tensor], Source], *, on_all: bool = False) -> torch.Tensor:
+    """Run `layer` now, on this rank's vectors (n, K) of rows that have no head. It gets at least one.
+
+    Args:
+        on_all: give it the whole slice, so that all ranks draw as many random numbers.
+    """
     tokens = rows.tokens
     is_asked = torch.zeros(tokens.count, dtype=torch.bool, device="cpu")
     is_asked[rows.numbers] = True
@@ -188,7 +195,7 @@ def through_layer(rows: Rows, layer: Callable[[torch.Tensor], Source]) -> torch.
     own_n = all_N[tokens.own(all_N)[0]]
     local_n = is_asked[own_n].nonzero()[:, 0]
     # A copy of the vectors is not worth sparing a few of them.
-    if len(local_n) > 0.9 * len(own_n):
+    if on_all or len(local_n) > 0.9 * len(own_n):
         local_n = torch.arange(len(own_n), device="cpu")
     elif not len(local_n):
         local_n = local_n.new_zeros(1)
@@ -204,7 +211,9 @@ def _layer(name: str, rows: Rows, *args: Any, **kwargs: Any) -> Any:
     if is_pooled(rows) or not is_per_token or kwargs.get("inplace") or not has_no_head(rows):
         return NotImplemented
     # Looked up now, since ZeRO-3 has a linear of its own.
-    return through_layer(rows, lambda vectors: Source.of(getattr(functional, name)(vectors, *args, **kwargs)))
+    return through_layer(rows,
+                         lambda vectors: Source.of(getattr(functional, name)(vectors, *args, **kwargs)),
+                         on_all=name == "dropout")
 
 
 WholeTensor.reductions.update({

@@ -110,7 +110,10 @@ class WholeTensor(DeferredOutput):
 
     def viewed_as(self, like: torch.Tensor, family: Family | None) -> "WholeTensor":
         """For an operator: a view with the shape and strides of `like`."""
-        return self._wrap(self._memory, like, family, torch.is_grad_enabled() and self._is_traced)
+        # Read first, since leaving inference mode turns gradients on.
+        is_traced = torch.is_grad_enabled() and self._is_traced
+        with torch.inference_mode(self.is_inference()):
+            return self._wrap(self._memory, like, family, is_traced)
 
     @classmethod
     def new_storage(cls, rows: Rows) -> "WholeTensor":

@@ -150,6 +150,9 @@ class TestLoop(DistributedTest):
         assert len(gather_object([ids for batch in loader for ids in batch["input_ids"].tolist()])) == 4
         with accelerator.split_between_processes(list(range(6))) as part:
             assert accelerator.gather_for_metrics(part) == list(range(6))
+        with accelerate.PartialState().split_between_processes(list(range(6))) as part:
+            assert gather_object(part) == list(range(6))
+        assert gather_object([dist.get_rank()]) == [0, 1]
         assert accelerator.reduce(torch.tensor(3, device=device())) == 3
         if dist.get_rank() == 1:
             accelerator.set_trigger()
@@ -198,7 +201,7 @@ class TestSeveralReplicas(DistributedTest):
         model, _, loader, _ = prepared(accelerator, 2, 5)
         with pytest.raises(ValueError, match=r"\(1, 0\) samples.*num_items_in_batch"):
             for batch in loader:
-                count = accelerator.reduce((batch["labels"] != -100).sum())
+                count = accelerator.reduce((batch["labels"] != -100).float().sum())
                 accelerator.backward(model(**batch).logits.logsumexp(-1).sum() / count)
         assert model.global_steps == 1
 

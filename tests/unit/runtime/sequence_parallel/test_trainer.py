@@ -427,6 +427,31 @@ class TestEvaluation(DistributedTest):
 
         check(tmp_path, make, predict_with_generate=True, max_steps=1, then=predict)
 
+    @since("5.0", "this form of RoPE's settings")
+    def test_generation_with_rope_that_depends_on_the_longest_sample(self, tmp_path):
+        folder = model_folder(tmp_path,
+                              max_position_embeddings=20,
+                              rope_parameters=dict(rope_type="dynamic", factor=4.0, rope_theta=100.0))
+        make = maker(folder, kind=transformers.Seq2SeqTrainer, args=transformers.Seq2SeqTrainingArguments)
+        rows = [dict(input_ids=list(range(3, end))) for end in (13, 60)]
+        check(tmp_path,
+              make,
+              predict_with_generate=True,
+              max_steps=1,
+              then=lambda trainer: trainer.predict(rows, max_new_tokens=4).predictions)
+
+    def test_a_step_may_generate_on_one_rank(self, tmp_path):
+
+        class Samples(transformers.Trainer):
+
+            def training_step(self, *args):
+                if self.is_world_process_zero():
+                    self.model.generate(input_ids=torch.tensor([[3, 4], [5, 6]], device=self.args.device),
+                                        max_new_tokens=2)
+                return super().training_step(*args)
+
+        check(tmp_path, maker(model_folder(tmp_path), kind=Samples), stage=2, max_steps=1)
+
     def test_the_best_model_is_loaded_at_the_end(self, tmp_path):
         figures = []
 

@@ -99,6 +99,11 @@ class TestSupervised(DistributedTest):
               route,
               label_smoothing_factor=0.2)
 
+    @since_trl("1.20", "a fused head")
+    def test_the_fused_head_on_labelled_tokens_only_as_on_gpus(self, tmp_path):
+        with mock.patch.object(utils, "_use_triton", return_value=True):
+            check(tmp_path, maker("SFT", model_folder(tmp_path)), max_steps=1)
+
     def test_a_stream(self, tmp_path):
         check(tmp_path, maker("SFT", model_folder(tmp_path), stream=True), max_steps=3)
 
@@ -187,6 +192,14 @@ class TestOnline(DistributedTest):
     def test_grpo_with_lora_and_old_policies(self, tmp_path):
         settings = dict(ONLINE, beta=0.1, num_iterations=2, generation_batch_size=8, ds3_gather_for_generation=False)
         check(tmp_path, maker("GRPO", model_folder(tmp_path), 4, with_lora, settings=settings, reward_funcs=length))
+
+    def test_generation_from_shards_with_completions_that_end_early(self, tmp_path):
+        settings = dict(num_generations=3,
+                        max_completion_length=8,
+                        ds3_gather_for_generation=False,
+                        generation_kwargs=dict(eos_token_id=list(range(2, 30))))
+        make = maker("GRPO", model_folder(tmp_path), 3, settings=settings, reward_funcs=length)
+        check(tmp_path, make, per_device_train_batch_size=3, gradient_accumulation_steps=1)
 
     def test_rloo(self, tmp_path):
         check(tmp_path, maker("RLOO", model_folder(tmp_path), count=4, settings=ONLINE, reward_funcs=length), stage=2)

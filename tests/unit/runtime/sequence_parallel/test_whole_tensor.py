@@ -152,6 +152,7 @@ GATHERED = {
     "a_backward_of_its_own": lambda x, ids, **_: (Reversal.apply(x)[:, 1:] * 2).logsumexp(-1),
     "a_kernel": lambda x, ids, **_: Kernel.apply(x[:, 1:] * 2),
     "written_through_a_view": written_through_a_view,
+    "padded_twice": lambda x, **_: F.pad(F.pad(x, (0, 0, 1, 0), value=1.0), (0, 0, 0, 1), value=-9.0).sum(-1),
     "hooked": hooked,
     "another_spelling": lambda x, **_: x.max(axis=-1).values,
     "joined": lambda x, ids, **_: torch.cat((x, x * 2)).sum(-1),
@@ -268,6 +269,12 @@ class TestWholeTensor(DistributedTest):
         for ask in (x.retain_grad, lambda: torch.autograd.grad(loss, x)):
             with pytest.raises(RuntimeError, match="retain_grad"):
                 ask()
+
+    def test_dropout_keeps_the_ranks_random_states_alike(self):
+        F.dropout(inputs(True)[0]["hidden"][:, -3:], 0.1)
+        draws = [None, None]
+        dist.all_gather_object(draws, torch.rand((), device=device()).item())
+        assert draws[0] == draws[1]
 
     def test_an_operand_that_changes_is_noticed(self):
         teacher = torch.ones(B, S, V, device=device())

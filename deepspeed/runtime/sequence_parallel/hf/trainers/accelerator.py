@@ -27,7 +27,7 @@ class AcceleratorRun(ReplicaRun):
 
     Attributes:
         parallelism: stands in for its ParallelismConfig.
-        is_active: its processes are the replicas. Until then a trainer may set up vLLM, which needs the real ranks.
+        is_active: its processes are the replicas. A trainer that sets up vLLM needs the real ranks at first.
         in_batch: a Trainer is dealing with the batch of `round`, so whatever it gathers is about that.
     """
     parallelism: Any = None
@@ -48,7 +48,7 @@ class AcceleratorRun(ReplicaRun):
         from accelerate.state import AcceleratorState
 
         self.is_active = self.replicas.group is not None
-        _divert_gathers()
+        _divert_functions()
         if _latest_run() is not self:
             # accelerate empties this when the process is done with its Accelerators.
             AcceleratorState._shared_state[callers.RUN] = weakref.ref(self)
@@ -62,9 +62,10 @@ class AcceleratorRun(ReplicaRun):
         from accelerate.utils import recursively_apply
 
         def gather(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.numel() == 1 and not (without_fillers or tensor.is_floating_point()):
-                self.has_count |= self.script_counts_labels and (self.round is None or self.round.is_uneven)
             parts = self.replicas.gather(tensor, is_uneven=self.round is not None and self.round.is_uneven)
+            may_matter = self.script_counts_labels and (self.round is None or self.round.is_uneven)
+            if may_matter and not without_fillers and tensor.numel() == 1 and tensor.dtype != torch.bool:
+                self.has_count |= not torch.cat([part.flatten() for part in parts]).remainder(1).any()
             parts = self._real(parts, without_fillers)
             return parts[0] if len(parts) == 1 else torch.cat(parts)
 
@@ -130,12 +131,6 @@ class _ReplicaAccelerator:
                 step = functools.partial(_counting_replicas, self.ds_replica_run, scheduler.step)
                 self.ds_replica_run.handles.add(Patch(scheduler, step=step).install())
         return prepared
-
-    @contextmanager
-    def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Iterator:
-        with ExitStack() as stack:
-            split = super().split_between_processes(inputs, apply_padding)  # type: ignore[misc]
-            yield _counting_replicas(self.ds_replica_run, stack.enter_context, split)
 
     def check_trigger(self) -> bool:
         """Any rank may have set it."""
@@ -209,17 +204,32 @@ def _latest_run() -> AcceleratorRun | None:
 
 
 @functools.cache
-def _divert_gathers() -> None:
-    """TRL and scripts also call accelerate's gather functions directly. Without a run they are as they were."""
+def _divert_functions() -> None:
+    """TRL and scripts also gather and split without the Accelerator. Without a run these are as they were."""
+    from accelerate.state import PartialState
     from accelerate.utils import operations
+
+    if missing := [name for name in ("_gpu_gather", "_gpu_gather_object") if not hasattr(operations, name)]:
+        raise RuntimeError(
+            f"Sequence parallelism needs accelerate.utils.operations.{missing[0]}, which this accelerate "
+            "does not have. Install one that DeepSpeed is tested with: pip install accelerate==1.16.0")
+    split = PartialState.split_between_processes
 
     def diverted(original: Callable, own: Callable, data: object) -> Any:
         run = _latest_run()
-        return original(data) if run is None else own(run, data)
+        # Away from a loader, a script may have given each rank work of its own.
+        if run is None or (run.round is None and not run.in_step and not run.replicas.agree_on(data)):
+            return original(data)
+        return own(run, data)
 
-    for name, own in dict(_gpu_gather=AcceleratorRun.gather, _gpu_gather_object=AcceleratorRun.gather_object).items():
-        if not hasattr(operations, name):
-            raise RuntimeError(
-                f"Sequence parallelism needs accelerate.utils.operations.{name}, which this accelerate "
-                "does not have. Install one that DeepSpeed is tested with: pip install accelerate==1.16.0")
-        Patch(operations, **{name: functools.partial(diverted, getattr(operations, name), own)}).install()
+    @contextmanager
+    def split_between_replicas(*args: object, **kwargs: object) -> Iterator:
+        with ExitStack() as stack:
+            run, parts = _latest_run(), split(*args, **kwargs)
+            yield stack.enter_context(parts) if run is None else _counting_replicas(run, stack.enter_context, parts)
+
+    Patch(PartialState, split_between_processes=split_between_replicas).install()
+    Patch(operations,
+          _gpu_gather=functools.partial(diverted, operations._gpu_gather, AcceleratorRun.gather),
+          _gpu_gather_object=functools.partial(diverted, operations._gpu_gather_object,
+                                               AcceleratorRun.gather_object)).install()

@@ -61,7 +61,7 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
             run.parallelism = copy.deepcopy(parallelism)
             run.parallelism.sp_size = run.parallelism._sizes["sp"] = 1
             run.handles.add(Patch(config, **{KEY: config.get(KEY) or dict(size=size)}).install())
-        run.install(accelerator, is_active=trainer is None)
+        run.install(accelerator, is_active=not getattr(getattr(trainer, "args", None), "use_vllm", False))
         if trainer is not None:
             TrainerHooks(trainer, run, config)
             vars(trainer)[_HOOKS].add(run.handles)

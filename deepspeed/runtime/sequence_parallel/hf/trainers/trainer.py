@@ -132,7 +132,8 @@ class TrainerHooks:
         return torch.zeros_like(loss) if run.round is not None and run.round.is_filler else run.weighted(loss)
 
     def _prediction_step(self, step: Callable, /, *args: object, **kwargs: object) -> Any:
-        with self._step():
+        generates = getattr(self._trainer.args, "predict_with_generate", False)
+        with self._step(), Patch(self._run, generates_together=generates):
             return step(*args, **kwargs)
 
     def _step(self) -> ExitStack:
@@ -153,9 +154,10 @@ class TrainerHooks:
         result = compute(*args, **{**kwargs, "num_items_in_batch": (count := _Count.of(count))})
         loss = result[0] if isinstance(result, tuple) else result
         run.loss_is_share = count.has_gone_into(loss)
-        if run.loss_is_share and not self._trainer.model.training and self._trainer.args.average_tokens_across_devices:
+        if not self._trainer.model.training and self._trainer.args.average_tokens_across_devices:
             # Evaluation weights each replica's loss by its samples, which is right only for the whole round's loss.
-            loss = run.gather(loss).sum() / run.replicas.count
+            losses, are_shares = run.gather((loss, loss.new_tensor(run.loss_is_share)))
+            loss = losses.sum() / run.replicas.count if are_shares.any() else loss
         return (loss, *result[1:]) if isinstance(result, tuple) else loss
 
     def _operations(self, count: Callable, inputs: object) -> float:

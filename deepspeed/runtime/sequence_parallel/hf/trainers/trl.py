@@ -27,7 +27,8 @@ def adopt(trainer: Any, run: AcceleratorRun) -> None:
 
     def generate(original: Callable, /, *args: object, **kwargs: object) -> Any:
         # A server, a tool or a rollout function may give each rank other completions.
-        completions = run.replicas.broadcast(original(*args, **kwargs))
+        with Patch(run, generates_together=True):
+            completions = run.replicas.broadcast(original(*args, **kwargs))
         run.replicas.share_random_state()
         return completions
 
