@@ -91,7 +91,9 @@ def mask_kind(name: str) -> str | None:
         return next((kind for kind in ("flash", "flex", "sdpa") if kind in name), None)
     if (make := getattr(masks, "_global_mapping", masks).get(name)) is None:
         return None
-    return _MASK_KINDS.get(getattr(inspect.unwrap(make), "__name__", ""), "additive")
+    # In transformers 4, sdpa's has a variant for each age of torch.
+    maker = getattr(inspect.unwrap(make), "__name__", "").removesuffix("_recent_torch").removesuffix("_older_torch")
+    return _MASK_KINDS.get(maker, "additive")
 
 
 def splits_at_gaps(backbone: torch.nn.Module, inputs: dict) -> bool:
