@@ -4,12 +4,13 @@
 """How transformers chooses an attention function, and how it describes a mask."""
 
 import inspect
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from .code import globals_used, names_used
 from .names import MODELING, find, is_version_4, missing_name_error, warn_fallback
 
 if TYPE_CHECKING:
@@ -64,6 +65,16 @@ def is_registered(name: str | None) -> bool:
     return name in registry() and not (name or "").endswith("eager")
 
 
+def eager_functions(layers: Iterable[torch.nn.Module]) -> list[tuple[dict, str]]:
+    """Where these attention layers find their eager function: the globals, and its name in them."""
+    return [(holder, name) for layer in layers for name, holder in globals_used(
+        layer, *(name for name in names_used(layer) if name.endswith("eager_attention_forward"))).items()]
+
+
+def has_mask_registry() -> bool:
+    return _mask_registry() is not None
+
+
 def registry() -> MutableMapping[str, Callable]:
     if (functions := find(MODELING, "ALL_ATTENTION_FUNCTIONS")) is None:
         raise missing_name_error(f"{MODELING}.ALL_ATTENTION_FUNCTIONS")
@@ -88,7 +99,8 @@ def mask_kind(name: str) -> str | None:
     """The kind of mask that this attention takes: sdpa, flash, flex or additive. None if it is given no mask."""
     masks = _mask_registry()
     if masks is None:
-        return next((kind for kind in ("flash", "flex", "sdpa") if kind in name), None)
+        return next((kind for kind in ("flash", "flex", "sdpa") if kind in name),
+                    "additive" if name == "eager" else None)
     if (make := getattr(masks, "_global_mapping", masks).get(name)) is None:
         return None
     # In transformers 4, sdpa's has a variant for each age of torch.

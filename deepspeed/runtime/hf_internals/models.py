@@ -10,11 +10,12 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from types import FunctionType, MethodType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import nn
 
+from .code import functions_in, names_used
 from .names import missing_name_error, model_base_class
 
 if TYPE_CHECKING:
@@ -25,6 +26,9 @@ _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "mo
 # Packages whose forwards read shift_labels themselves, without loss_function.
 _FUSED_LOSSES = ("liger_kernel.", "cut_cross_entropy.")
 LENGTH_DEPENDENT_ROPE = re.compile("dynamic|longrope|long_mscale")
+_TOWER = re.compile("(Vision|Image|Audio|Speech).*(Model|Encoder)$")
+_ROUTER = re.compile("Router|Gating|Experts|Moe|MoE")
+_POOLED_HEAD = re.compile("ForSequenceClassification|ForReward|RewardModel")
 _MLP = re.compile("(mlp|feedforward|ffn)$", re.IGNORECASE)
 _NOT_PER_TOKEN = re.compile("(?i:expert|router|gating|moe|batchnorm)|(Conv|Pad)[123]d|RNN|LSTM|GRU")
 
@@ -67,7 +71,26 @@ def forward_parameters(model: nn.Module) -> list[str]:
 
 def predicts_next_token(model: "PreTrainedModel") -> bool:
     """Whether `model` shifts its labels by one token."""
-    return model.can_generate() and not model.config.is_encoder_decoder
+    return model.can_generate() and not model.config.is_encoder_decoder and not _takes_shifted_labels(type(model))
+
+
+@torch.compiler.assume_constant_result
+def _takes_shifted_labels(kind: Any) -> bool:
+    """The decoders of encoder-decoder models compare each token's logits with the label in the same place."""
+    return kind.__module__.startswith("transformers.") and _has_unshifted_cross_entropy(inspect.unwrap(kind.forward))
+
+
+@functools.cache
+def _has_unshifted_cross_entropy(forward: FunctionType) -> bool:
+    if not forward.__module__.startswith("transformers.") or "CrossEntropyLoss" not in forward.__code__.co_names:
+        return False
+    code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", inspect.getsource(forward))
+    return not re.search(r"loss_function|shift|roll|labels\[", code)
+
+
+def pools_a_sequence(model: "PreTrainedModel") -> bool:
+    """Whether its head gives one result for each sample, as a classifier's or a reward model's does."""
+    return any(_POOLED_HEAD.search(kind.__name__) for kind in type(model).__mro__)
 
 
 def cache_in(values: Mapping[str, Any]) -> Any:
@@ -121,7 +144,7 @@ def may_read_shift_labels(forward: Callable, *, written_for_slices: bool, used_l
         used_loss_function: it called one without them.
     """
     # functools.wraps copies __module__, but not the globals.
-    packages = {function: function.__globals__.get("__name__", "") for function in _functions_in(forward)}
+    packages = {function: function.__globals__.get("__name__", "") for function in functions_in(forward)}
     stock = [function for function, package in packages.items() if package.startswith("transformers.")]
     others = packages.keys() - set(stock)
     if any(packages[function].startswith(_FUSED_LOSSES) or _takes_shift_labels(function) for function in others):
@@ -129,16 +152,6 @@ def may_read_shift_labels(forward: Callable, *, written_for_slices: bool, used_l
     # A wrapper has a loss of its own if the forward inside would have called loss_function.
     has_own_loss = not stock or (not used_loss_function and "loss_function" in stock[-1].__code__.co_names)
     return written_for_slices and has_own_loss and (bool(others) or not stock)
-
-
-def _functions_in(wrapper: object) -> Iterator[FunctionType]:
-    """From the outermost to the innermost."""
-    while wrapper is not None:
-        if isinstance(wrapper, functools.partial):
-            yield from _functions_in(wrapper.func)
-        elif isinstance(function := wrapper.__func__ if isinstance(wrapper, MethodType) else wrapper, FunctionType):
-            yield function
-        wrapper = getattr(wrapper, "__wrapped__", None)
 
 
 def _takes_shift_labels(function: FunctionType) -> bool:
@@ -164,7 +177,34 @@ def positional_names(forward: Callable) -> list[str]:
 
 def uses_the_registry(layer: nn.Module) -> bool:
     """Whether the code of an attention layer looks its function up there."""
-    return any("ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in _functions_in(layer.forward))
+    return "ALL_ATTENTION_FUNCTIONS" in names_used(layer)
+
+
+def keeps_to_the_registry(layer: nn.Module) -> bool:
+    """The same for its forward alone, which a script may have replaced."""
+    return any("ALL_ATTENTION_FUNCTIONS" in function.__code__.co_names for function in functions_in(layer.forward))
+
+
+def is_tower(module: nn.Module) -> bool:
+    """Whether it is a model that encodes images or sound."""
+    return isinstance(module, model_base_class() or ()) and bool(_TOWER.search(type(module).__name__))
+
+
+def text_modules(backbone: nn.Module) -> dict[str, nn.Module]:
+    """Its named modules, without those of any tower that it holds."""
+    towers = [module for module in backbone.modules() if module is not backbone and is_tower(module)]
+    inside = {module for tower in towers for module in tower.modules()}
+    return {name: module for name, module in backbone.named_modules() if module not in inside}
+
+
+def holds_a_router(module: nn.Module) -> bool:
+    return any(_ROUTER.search(type(part).__name__.removeprefix(_family(part))) for part in module.modules())
+
+
+def _family(module: nn.Module) -> str:
+    """The start of its class's name that is its model's name, which may have "Moe" in it."""
+    length = len(type(module).__module__.rpartition(".modeling_")[2].replace("_", ""))
+    return type(module).__name__[:length] if ".modeling_" in type(module).__module__ else ""
 
 
 def attention_layers(backbone: nn.Module) -> dict[str, nn.Module]:
@@ -175,7 +215,7 @@ def attention_layers(backbone: nn.Module) -> dict[str, nn.Module]:
 
     return {
         name: module
-        for name, module in backbone.named_modules()
+        for name, module in text_modules(backbone).items()
         if is_attention(module) and sum(map(is_attention, module.modules())) == 1
     }
 
@@ -258,11 +298,20 @@ def numbers_image_tokens_itself(path: list["PreTrainedModel"]) -> bool:
 
 def numbers_tokens_itself(backbone: nn.Module, *, padded: bool) -> bool:
     """Whether, without position_ids, the model would use other positions than 0, 1, 2, ..."""
-    if any(hasattr(module, "create_position_ids_from_input_ids") for module in backbone.modules()):
+    if own_numbering(backbone) is not None:
         return True
     return padded and any(
         _counts_from_mask(module)
         for module in backbone.modules() if module is backbone or "Position" in type(module).__name__)
+
+
+def own_numbering(backbone: nn.Module) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """From input_ids to position_ids, for a model that counts from its padding's id, as RoBERTa does."""
+    for module in backbone.modules():
+        if hasattr(module, "create_position_ids_from_input_ids"):
+            return functools.partial(cast(Any, module).create_position_ids_from_input_ids,
+                                     padding_idx=module.padding_idx)
+    return None
 
 
 def _counts_from_mask(module: nn.Module) -> bool:

@@ -47,6 +47,7 @@ class SequenceContext:
     Its tensors are on the host, so that no layer waits for the device, except for `position_ids` and `loss_weight`.
 
     Attributes:
+        group: not to be used if `layout.size` is 1, which only the fork's own adapters meet.
         cu_seqlens: where each document starts among the B * S tokens, and then B * S. Each sample starts one.
             Padding belongs to the document before it, or at the start of a sample to the one after it.
         attention_mask: (B, S), False at padding.
@@ -56,6 +57,7 @@ class SequenceContext:
         has_own_positions: the collator or the caller supplied the position_ids.
         has_equal_shapes: all ranks passed the model tensors of the same shapes, also those that are not per token.
         mask_override: "causal" or "all" if the batch had a 4-D mask, which takes the place of the model's own.
+        is_plain: one rank has all of it, with one document in each sample, and the layers are to run as they are.
         strategy: the name of the AttentionStrategy.
         attention_observer: is shown each attention call, while a model's first forward is checked.
         cache: for what layers derive from the context, such as attention plans. Its values must not hold the context.
@@ -70,6 +72,7 @@ class SequenceContext:
     has_own_positions: bool = True
     has_equal_shapes: bool = False
     mask_override: str | None = None
+    is_plain: bool = False
     strategy: str = "ulysses"
     attention_observer: Callable[..., None] | None = None
     cache: dict = field(default_factory=dict, init=False, repr=False)
@@ -86,6 +89,8 @@ class SequenceContext:
 
         Backward sums the ranks' gradients, so each rank may go on to use any part of the result.
         """
+        if self.layout.size == 1:
+            return tensor
         whole, anchor = _Gather.apply(tensor, self.group, dim)
         if anchor.requires_grad and _ANCHORS in self.cache:
             self.cache[_ANCHORS].append(anchor)
@@ -107,7 +112,7 @@ class SequenceContext:
 
     def slice(self, tensor: torch.Tensor, dim: int = 1) -> torch.Tensor:
         """This rank's part along `dim`, from S to s. A copy, so that the whole tensor can be freed."""
-        return own_slice(tensor, self.group, dim).clone(memory_format=torch.contiguous_format)
+        return tensor.chunk(self.layout.size, dim)[self.layout.rank].clone(memory_format=torch.contiguous_format)
 
     def attach_to(self, tensor: torch.Tensor) -> None:
         """Let an argument of the layers carry this context to their recomputation. `context_of` reads it."""

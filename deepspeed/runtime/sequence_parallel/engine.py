@@ -167,6 +167,7 @@ class SequenceParallelSupport:
                            attached.settings.group,
                            engine.device,
                            shifts=models.predicts_next_token(attached.model),
+                           pools=models.pools_a_sequence(attached.model),
                            accumulation_steps=engine.gradient_accumulation_steps)
 
     def after_forward(self, engine: "DeepSpeedEngine") -> Callable[[], None]:
@@ -179,7 +180,10 @@ class SequenceParallelSupport:
             model.accumulation_step = None
         if torch.is_grad_enabled():
             self._step = step
-            self._needs_weight = not any(model.scores_sequences for model in self._attached)
+            has_no_labels = step is not None and step.labels < 0
+            self._needs_weight = not any(
+                model.scores_sequences or (has_no_labels and not models.predicts_next_token(model.model))
+                for model in self._attached)
         return functools.partial(_follow_accumulation, engine, step) if step else lambda: None
 
     def average(self, loss: torch.Tensor) -> torch.Tensor | None:
@@ -213,7 +217,8 @@ class SequenceParallelSupport:
             raise ValueError(
                 "This loss, or a term of it, covers only this rank's slice of a batch from shard_loader. Use the "
                 'model\'s .loss, and deepspeed.sequence_parallel_loss(term, batch["shift_labels"]) for each term of '
-                "your own. If it is a share that you have weighted yourself, set "
+                "your own, or deepspeed.sequence_parallel_pool for one vector for each sequence. If it is a share "
+                "that you have weighted yourself, set "
                 f'"{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
 
     def remove(self) -> None:

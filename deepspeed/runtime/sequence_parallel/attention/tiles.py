@@ -42,14 +42,16 @@ class TiledAttention:
 
     Args:
         needs_mask: the kernel knows no causal or full attention without a mask.
+        has_bands: False if the calls will choose keys, so that no tiles can share a mask.
     """
 
     def __init__(self, start_BS: torch.Tensor, stop_BS: torch.Tensor, valid_BS: torch.Tensor, device: torch.device, *,
-                 needs_mask: bool) -> None:
+                 needs_mask: bool, has_bands: bool = True) -> None:
         samples = list(zip(start_BS, stop_BS, valid_BS, strict=True))
         if all(torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in (start_BS, stop_BS, valid_BS)):
             samples = samples[:1]
-        self._plans = [list(_recut_masked(_plan(*sample, needs_mask), *sample[:2])) for sample in samples]
+        self._plans = [list(_recut_masked(_plan(*sample, needs_mask, has_bands), *sample[:2])) for sample in samples]
+        self._holds_scores = needs_mask
         kinds = [tile.kind for plan in self._plans for tile in plan]
         self.is_one_call, self.is_empty = kinds in ([Kind.CAUSAL], [Kind.FULL]), set(kinds) == {Kind.EMPTY}
         self.has_masks = Kind.BAND in kinds or Kind.MASKED in kinds
@@ -57,16 +59,26 @@ class TiledAttention:
         if Kind.MASKED in kinds:
             self._rule = [tensor.to(device, non_blocking=True) for tensor in (start_BS, stop_BS, valid_BS)]
 
-    def __call__(self, kernel: Kernel, qkv_BhSD: list[torch.Tensor], *, additive: bool) -> torch.Tensor:
-        """`additive` gives the kernel masks of 0 and -inf in place of True and False."""
+    def __call__(self, kernel: Kernel, qkv_BhSD: list[torch.Tensor], *, additive: bool,
+                 chosen_BSK: torch.Tensor | None = None) -> torch.Tensor:
+        """The output, as B S h D.
+
+        Args:
+            additive: give the kernel masks of 0 and -inf in place of True and False.
+            chosen_BSK: of the keys in its range, a real query sees only these.
+        """
         # Under autocast each tile would otherwise cast, and keep, its own copy of the mask.
         dtype = compute_dtype(qkv_BhSD[0]) if additive else torch.bool
         if len(self._plans) == 1:
-            return self._run(kernel, 0, qkv_BhSD, dtype)
+            return self._run(kernel, 0, qkv_BhSD, dtype, chosen_BSK)
         samples = zip(*(tensor.split(1) for tensor in qkv_BhSD), strict=True)
-        return torch.cat([self._run(kernel, sample, list(qkv), dtype) for sample, qkv in enumerate(samples)])
+        return torch.cat([
+            self._run(kernel, sample, list(qkv), dtype, None if chosen_BSK is None else chosen_BSK[sample, None])
+            for sample, qkv in enumerate(samples)
+        ])
 
-    def _run(self, kernel: Kernel, sample: int, qkv_BhSD: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
+    def _run(self, kernel: Kernel, sample: int, qkv_BhSD: list[torch.Tensor], dtype: torch.dtype,
+             chosen_BSK: torch.Tensor | None) -> torch.Tensor:
         plan = self._plans[sample]
         if len(plan) == 1 and plan[0].kind is Kind.CAUSAL:
             return kernel(qkv_BhSD[0], qkv_BhSD[1], qkv_BhSD[2], None, True)
@@ -88,30 +100,42 @@ class TiledAttention:
                                     query,
                                     key,
                                     value,
+                                    None if chosen_BSK is None else chosen_BSK[:, slice(*tile.queries)],
                                     use_reentrant=False)
+            elif self._holds_scores:
+                # A window's scores for every query would be most of a layer's memory.
+                mask = self._band(count, key.shape[2], dtype, key.device)
+                output = checkpoint(kernel, query, key, value, mask, False, use_reentrant=False)
             else:
-                mask = self._band(count, key.shape[2], dtype, key.device) if tile.kind is Kind.BAND else None
-                output = kernel(query, key, value, mask, tile.kind is Kind.CAUSAL)[:, -count:]
+                band = self._band(count, key.shape[2], dtype, key.device) if tile.kind is Kind.BAND else None
+                output = kernel(query, key, value, band, tile.kind is Kind.CAUSAL)[:, -count:]
             outputs.append(output.to(compute_dtype(value)))
         return torch.cat(outputs, dim=1)
 
     def _run_masked(self, kernel: Kernel, sample: int, tile: Tile, dtype: torch.dtype, query: torch.Tensor,
-                    key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+                    key: torch.Tensor, value: torch.Tensor, chosen_BQK: torch.Tensor | None) -> torch.Tensor:
         start_S, stop_S, valid_S = (tensor[sample] for tensor in self._rule)
         queries, keys = slice(*tile.queries), torch.arange(*tile.keys, device=key.device)
         seen_QK = (start_S[queries, None] <= keys) & (keys < stop_S[queries, None]) & valid_S[slice(*tile.keys)]
-        return kernel(query, key, value, _as_mask(seen_QK, dtype), False)
+        if chosen_BQK is None:
+            return kernel(query, key, value, _as_mask(seen_QK[None], dtype), False)
+        # What lies outside the tile's keys goes to a column on either side.
+        places_BQK = (chosen_BQK.long() - tile.keys[0] + 1).clamp(0, len(keys) + 1)
+        is_chosen_BQK = seen_QK.new_zeros((*places_BQK.shape[:2], len(keys) + 2)).scatter_(2, places_BQK, True)
+        seen_BQK = seen_QK & (is_chosen_BQK[..., 1:-1] | ~valid_S[queries, None])
+        return kernel(query, key, value, _as_mask(seen_BQK, dtype), False)
 
     def _band(self, queries: int, keys: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
         width = keys - queries + 1
         if (width, dtype) not in self._bands:
             size = _tile_size(width)
             seen_QK = torch.ones(size, size + width - 1, dtype=torch.bool, device=device).triu().tril(width - 1)
-            self._bands[width, dtype] = _as_mask(seen_QK, dtype)
+            self._bands[width, dtype] = _as_mask(seen_QK[None], dtype)
         return self._bands[width, dtype][..., :queries, :keys]
 
 
-def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, needs_mask: bool) -> Iterator[Tile]:
+def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, needs_mask: bool,
+          has_bands: bool) -> Iterator[Tile]:
     length = len(valid_S)
     # Narrow each range to its first and last real token.
     real = torch.cat((valid_S.nonzero()[:, 0], torch.tensor([length])))
@@ -138,7 +162,7 @@ def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, ne
             yield Tile(Kind.CAUSAL, (begin, end), keys)
         elif plain and (step == (0, 0, 0) or not steady):
             yield Tile(Kind.FULL, (begin, end), keys)
-        elif step == (1, 1, 0) and not has_holes[begin]:
+        elif has_bands and step == (1, 1, 0) and not has_holes[begin]:
             for low, high in _spans(begin, end, _tile_size(stop - start)):
                 yield Tile(Kind.BAND, (low, high), (int(start_S[low]), int(stop_S[high - 1])))
         else:
@@ -165,12 +189,12 @@ def _tile_size(width: int) -> int:
     return min(max(width, _MIN_TILE), _MAX_TILE)
 
 
-def _as_mask(seen_QK: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def _as_mask(seen_BQK: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     if dtype == torch.bool:
-        return seen_QK[None, None]
-    queries, keys = seen_QK.shape
-    mask = seen_QK.new_zeros((1, 1, queries, -(-keys // _ALIGNMENT) * _ALIGNMENT), dtype=dtype)[..., :keys]
-    return mask.masked_fill_(~seen_QK, float("-inf"))
+        return seen_BQK[:, None]
+    samples, queries, keys = seen_BQK.shape
+    mask = seen_BQK.new_zeros((samples, 1, queries, -(-keys // _ALIGNMENT) * _ALIGNMENT), dtype=dtype)[..., :keys]
+    return mask.masked_fill_(~seen_BQK[:, None], float("-inf"))
 
 
 def _pieces(tensor_BhSD: torch.Tensor, spans: list[tuple[int, int]], plan: list[Tile]) -> Iterator[torch.Tensor]:

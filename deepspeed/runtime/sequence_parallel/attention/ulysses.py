@@ -43,11 +43,12 @@ class HeadExchange:
         # The longest run of queries on a rank that always shares one key head.
         self.queries_per_key = math.gcd(self._heads_per_rank, self._queries_per_key)
 
-    def scatter_heads(self, query_BHsD: torch.Tensor, key_BHsD: torch.Tensor, value_BHsD: torch.Tensor) -> list:
-        """Each as B h S D, in one all-to-all."""
-        tensors = (query_BHsD, key_BHsD, value_BHsD)
-        ordered = [self._in_rank_order(query_BHsD, 1, 1)]
-        ordered += [self._in_rank_order(tensor, self.queries_per_key, self._queries_per_key) for tensor in tensors[1:]]
+    def scatter_heads(self, *tensors: torch.Tensor) -> list:
+        """From B H s D, with as many heads as the queries or the keys have, to B h S D, in one all-to-all."""
+        ordered = [
+            self._in_rank_order(tensor, 1, 1) if tensor.shape[1] == self.query_heads else self._in_rank_order(
+                tensor, self.queries_per_key, self._queries_per_key) for tensor in tensors
+        ]
         parts_RsBhD = [part.unflatten(1, (self._size, -1)).permute(1, 3, 0, 2, 4) for part in ordered]
         # Heads of one size are joined as they lie, in the only copy. Flattening them first may take another.
         alike = len({tensor.shape[3] for tensor in tensors}) == 1
@@ -67,8 +68,9 @@ class HeadExchange:
 
     def select(self, value: Any) -> Any:
         """This rank's part of a value that is given per head. Anything else is returned as it is."""
-        if (dim := head_dim_of(value, self.query_heads)) is None:
-            return value
+        return value if (dim := head_dim_of(value, self.query_heads)) is None else self.own_heads(value, dim)
+
+    def own_heads(self, value: torch.Tensor, dim: int) -> torch.Tensor:
         heads = torch.arange(self._rank * self._heads_per_rank, (self._rank + 1) * self._heads_per_rank,
                              device=value.device)
         return value.index_select(dim, heads.clamp(max=self.query_heads - 1))

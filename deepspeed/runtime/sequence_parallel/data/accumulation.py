@@ -22,16 +22,17 @@ class ShardLoader(UlyssesSPDataLoaderAdapter):
 
     Args:
         shifts: the model predicts the next token.
+        pools: it gives one result for each sample, and each sample counts as one label.
         accumulation_steps: gives their number, which a script may change.
     """
 
     _keeps_labels = True
 
-    def __init__(self, dl: Iterable, group: ProcessGroup | None, device: torch.device, *, shifts: bool,
+    def __init__(self, dl: Iterable, group: ProcessGroup | None, device: torch.device, *, shifts: bool, pools: bool,
                  accumulation_steps: Callable[[], int]) -> None:
         rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
         super().__init__(dl, rank, group, size, device, with_other_replicas=True)
-        self._shifts, self._accumulation_steps = shifts, accumulation_steps
+        self._shifts, self._pools, self._accumulation_steps = shifts, pools, accumulation_steps
 
     # The engine reaches these two through its training_dataloader.
     @property

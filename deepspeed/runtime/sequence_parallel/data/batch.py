@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-from .keys import IGNORE_INDEX, LABEL_KEYS, LOSS_WEIGHT, is_per_token, on_the_host, positions_fit, tokens_of
+from .keys import (IGNORE_INDEX, LABEL_KEYS, LOSS_WEIGHT, is_per_token, is_whole_media, on_the_host, positions_fit,
+                   tokens_of)
 from .tags import tag_of
 
 _ONE_PER_TOKEN = (*LABEL_KEYS, "attention_mask", "seq_idx")
 _CU_SEQLENS = ("cu_seq_lens_q", "cu_seq_lens_k")
-# Never cut, even if a dimension happens to equal the length.
-_WHOLE = ("pixel_values", "input_features", "image_sizes", "image_grid_thw", "video_grid_thw")
 
 
 class BatchSlice(NamedTuple):
@@ -29,10 +28,12 @@ class ShardedBatch(NamedTuple):
     slices: list[BatchSlice]
     labelled_tokens: int | None
     checksum: int
+    # The labels of one sample, if they are per sample.
+    sample_labels: torch.Tensor | None = None
 
 
 @on_the_host
-def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool) -> ShardedBatch:
+def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool, pools: bool = False) -> ShardedBatch:
     """Pad a batch to a multiple of `size` tokens, and cut it into that many slices. No collective.
 
     The slices are on the host, and `batch` is not changed. Values that are not per token go whole into each.
@@ -41,10 +42,14 @@ def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool) -
         batch: a mapping with input_ids (B, S) or inputs_embeds. It gets position_ids if it has none.
         shifts: add shift_labels, for a model that predicts the next token.
         keeps_labels: keep the unshifted labels beside them.
+        pools: the labels are per sample, for a model that gives one result for each.
 
     Raises:
         ValueError: if it is no such mapping, is sliced already, or has a value of the wrong shape.
     """
+    if pools and isinstance(batch, Mapping) and batch.get("labels") is not None:
+        rest = {key: value for key, value in batch.items() if key != "labels"}
+        return _with_sample_labels(shard_batch(rest, size, shifts=False, keeps_labels=True), _on_host(batch["labels"]))
     inputs = _checked(batch)
     tokens = tokens_of(inputs)
     batch_size, length = tokens.shape[:2]
@@ -73,6 +78,16 @@ def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool) -
             for key, column in columns.items()
         }, made) for part in range(size)], None if counted is None else int((counted != IGNORE_INDEX).sum()),
         zlib.crc32(tokens.contiguous().view(torch.uint8).numpy()))
+
+
+def _with_sample_labels(batch: ShardedBatch, labels: object) -> ShardedBatch:
+    samples = len(tokens_of(batch.slices[0].inputs))
+    if not isinstance(labels, torch.Tensor) or labels.shape[:1] != (samples, ):
+        raise ValueError(f"This model gives one result for each sample, so labels must have a row for each of the "
+                         f"{samples} samples, but is {_described(labels)}.")
+    return batch._replace(slices=[BatchSlice(dict(inputs, labels=labels), made) for inputs, made in batch.slices],
+                          labelled_tokens=int((labels.reshape(samples, -1) != IGNORE_INDEX).any(1).sum()),
+                          sample_labels=labels[:1].clone())
 
 
 def own_part(inputs: Mapping[str, Any], rank: int, size: int) -> BatchSlice:
@@ -157,7 +172,7 @@ def _cut(key: str, value: Any, batch_size: int, length: int, padding: int, size:
     if key == "position_ids":
         # A higher position could change the frequencies of the rotary embedding.
         value, dim = torch.cat([value] + [value[..., -1:]] * padding, dim=-1), -1
-    elif is_per_token(value, batch_size, length) and not str(key).startswith(_WHOLE):
+    elif is_per_token(value, batch_size, length) and not is_whole_media(key):
         value, dim = _padded(value, padding, IGNORE_INDEX if str(key).endswith("labels") else 0), 1
     else:
         return [value] * len(ranks)

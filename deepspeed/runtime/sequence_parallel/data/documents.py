@@ -3,13 +3,16 @@
 # DeepSpeed Team
 """Works out the whole sequence's positions, padding and documents from what each rank knows of its slice."""
 
+from dataclasses import replace
+from typing import cast
+
 import torch
 from torch.distributed import ProcessGroup
 
 from deepspeed import comm as dist
 
 from ..context import SequenceContext, SliceLayout
-from .keys import on_the_host
+from .keys import on_the_host, positions_fit, tokens_of
 from .messages import gather_messages, pack, unpack
 
 
@@ -25,7 +28,7 @@ def describe_slice(batch_size: int, position_ids: torch.Tensor, inputs: dict) ->
 
 
 @on_the_host
-def join_slices(messages: list[torch.Tensor], group: ProcessGroup, batch_size: int, position_ids: torch.Tensor,
+def join_slices(messages: list[torch.Tensor], group: ProcessGroup | None, batch_size: int, position_ids: torch.Tensor,
                 inputs: dict, *, gaps_split: bool) -> SequenceContext:
     """The context for all ranks' messages. `inputs` may hold cu_seq_lens_q. `gaps_split` is as for make_context."""
     shape = torch.Size((2 + position_ids.shape[:-2].numel(), batch_size, position_ids.shape[-1]))
@@ -51,11 +54,32 @@ def gather_context(group: ProcessGroup, batch_size: int, position_ids: torch.Ten
 
 
 @on_the_host
-def make_context(group: ProcessGroup, position_ids: torch.Tensor, positions_BS: torch.Tensor, valid_BS: torch.Tensor,
+def context_of_one_rank(inputs: dict, *, gaps_split: bool) -> SequenceContext | None:
+    """For a sequence-parallel size of 1. None if `inputs` have nothing that could mark a document. A host sync."""
+    tokens, positions, mask = tokens_of(inputs), inputs.get("position_ids"), inputs.get("attention_mask")
+    if tokens.ndim < 2 or all(inputs.get(key) is None for key in ("position_ids", "seq_idx", "cu_seq_lens_q")):
+        return None
+    batch_size, length = tokens.shape[:2]
+    position_ids = torch.arange(length, device=tokens.device)[None] if positions is None else positions
+    if not positions_fit(position_ids, batch_size, length):
+        return None
+    marks = {**inputs, "attention_mask": mask if getattr(mask, "shape", None) == (batch_size, length) else None}
+    context = join_slices([describe_slice(batch_size, position_ids, marks)],
+                          None,
+                          batch_size,
+                          position_ids,
+                          marks,
+                          gaps_split=gaps_split and mask is None)
+    return replace(context, has_own_positions=positions is not None)
+
+
+@on_the_host
+def make_context(group: ProcessGroup | None, position_ids: torch.Tensor, positions_BS: torch.Tensor, valid_BS: torch.Tensor,
                  marked_BS: torch.Tensor, *, gaps_split: bool) -> SequenceContext:
     """A document starts where the batch marks one, or where the positions start again.
 
     Args:
+        group: None if this rank has the whole sequence.
         position_ids: the whole sequence's, on the device.
         positions_BS: those that show the order of the tokens, on the host.
         valid_BS: False at padding.
@@ -72,8 +96,9 @@ def make_context(group: ProcessGroup, position_ids: torch.Tensor, positions_BS: 
     begins_BS = (restarts_BS | marked_BS) & valid_BS & (before_BS >= 0)
     first_BS = torch.where(valid_BS & (begins_BS | (before_BS < 0)), index_BS, 0).cummax(1).values
     starts = (begins_BS | (index_BS == 0)).flatten().nonzero()[:, 0]
-    return SequenceContext(group,
-                           SliceLayout(dist.get_rank(group), dist.get_world_size(group), valid_BS.shape[1]),
+    rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+    return SequenceContext(cast(ProcessGroup, group),
+                           SliceLayout(rank, size, valid_BS.shape[1]),
                            cu_seqlens=torch.cat((starts, starts.new_tensor([valid_BS.numel()]))),
                            attention_mask=valid_BS,
                            position_ids=position_ids,

@@ -42,6 +42,7 @@ class _Report(NamedTuple):
     tokens: int | None = None
     checksum: int = 0
     has_more: bool = False
+    sample_labels: torch.Tensor | None = None
 
 
 class BatchExchange:
@@ -88,7 +89,7 @@ class BatchExchange:
                 "guard any division by a count of labels, as deepspeed.sequence_parallel_loss does.",
                 ranks=[0],
                 level=logging.WARNING)
-        slices += [self._filler() for _ in range(count - len(own))]
+        slices += [self._filler(reports) for _ in range(count - len(own))]
         checksum = zlib.crc32(repr([other.checksum for other in reports]).encode())
         ends = not any(other.has_more for other in reports)
         totals = [sum(tokens) for tokens in itertools.zip_longest(*batches.values(), fillvalue=0)]
@@ -107,7 +108,10 @@ class BatchExchange:
         except Exception as error:
             return report._replace(error=f"{type(error).__name__}: {error}"), [], error
         sizes = [len(part) for part in parts]
-        return report._replace(sizes=sizes, tokens=batch.labelled_tokens, checksum=batch.checksum), parts, None
+        return report._replace(sizes=sizes,
+                               tokens=batch.labelled_tokens,
+                               checksum=batch.checksum,
+                               sample_labels=batch.sample_labels), parts, None
 
     def _exchange(self, parts: list, reports: list[_Report]) -> list[BatchSlice]:
         if self._group is None:
@@ -123,11 +127,12 @@ class BatchExchange:
                                group=self._group)
         return [_from_bytes(part) for part in received.cpu().split(incoming) if len(part)]
 
-    def _filler(self) -> BatchSlice:
+    def _filler(self, reports: list[_Report]) -> BatchSlice:
         if self._latest is None:
             size = 1 if self._group is None else dist.get_world_size(self._group)
             ids = torch.zeros(1, 2 * size, dtype=torch.long)
-            self._latest = self._shard(dict(input_ids=ids, labels=ids)).slices[self._rank]
+            labels = next((report.sample_labels for report in reports if report.sample_labels is not None), ids)
+            self._latest = self._shard(dict(input_ids=ids, labels=labels)).slices[self._rank]
         return unlabelled(self._latest)
 
     def _warn_about_identical_data(self, reports: list[_Report]) -> None:

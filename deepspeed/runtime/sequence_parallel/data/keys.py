@@ -14,6 +14,9 @@ LABEL_KEYS = ("labels", "shift_labels")
 # engine.shard_loader adds these two, which no model takes. Scripts see the keys, so those keep their names.
 LOSS_WEIGHT = "loss_weight"
 ACCUMULATION_STEP = "window_place"
+# Never cut, even if a dimension happens to equal the length.
+_WHOLE = ("pixel_values", "input_features", "image_sizes", "image_grid_thw", "video_grid_thw", "image_pixel_values",
+          "audio_input_features")
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -34,6 +37,10 @@ def tokens_of(inputs: Mapping[str, Any]) -> Any:
 
 def is_per_token(value: object, batch_size: int, length: int) -> bool:
     return isinstance(value, torch.Tensor) and value.shape[:2] == (batch_size, length)
+
+
+def is_whole_media(key: object) -> bool:
+    return str(key).startswith(_WHOLE)
 
 
 def positions_fit(value: object, batch_size: int, length: int) -> bool:

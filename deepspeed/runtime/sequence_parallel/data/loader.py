@@ -67,7 +67,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
             that only some groups iterate. By default a group that waits for the others in vain goes on alone.
     """
 
-    _shifts, _keeps_labels = True, False
+    _shifts, _keeps_labels, _pools = True, False, False
 
     def __init__(self,
                  dl: Iterable,
@@ -210,6 +210,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         shard = functools.partial(shard_batch,
                                   size=self.sp_world_size,
                                   shifts=self._shifts,
+                                  pools=self._pools,
                                   keeps_labels=self._keeps_labels)
         exchange = BatchExchange(self._group, self._sync_group, shard)
         position: dict = dict(self._epoch_start(), source=start.get("source"))

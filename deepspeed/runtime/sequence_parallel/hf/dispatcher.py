@@ -6,7 +6,8 @@
 Calls from any other model in the process go straight to the function that was registered before.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
@@ -16,7 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.utils import logger
-from deepspeed.utils.patching import Handles
+from deepspeed.utils.patching import Handles, Patch
 
 from ..attention.kernels import LayerView
 from ..attention.strategy import HeadSelection, get_attention_strategy
@@ -43,20 +44,28 @@ class AttentionDispatcher:
         self.find_slice: SliceFinder | None = None
         self._users: dict[object, str | None] = {}
         self._functions: dict[str, Callable] = {}
+        self._eager_functions: set[Callable] = set()
         self._handles = Handles()
         self._seen_configs = WeakIdKeyDictionary()
 
-    def acquire(self, user: object, implementation: str | None, type_with_mixers: str | None = None) -> None:
+    def acquire(self, user: object, implementation: str | None, type_with_mixers: str | None = None,
+                eager_layers: Iterable[nn.Module] = ()) -> None:
         """Intercept an implementation, at least until `release(user)`. `user` is any token.
 
         Args:
             type_with_mixers: the user's model type, if it has adapted token mixers. A plain copy would lack those.
+            eager_layers: layers with eager attention. They find it in their own file, and not in the registry.
         """
         if not self._users:
             epoch_start_hooks.append(self._intercept_all)
-            self._handles.add(lambda: epoch_start_hooks.remove(self._intercept_all), self._functions.clear)
+            self._handles.add(lambda: epoch_start_hooks.remove(self._intercept_all), self._functions.clear,
+                              self._eager_functions.clear)
         self._users[user] = type_with_mixers
         self._intercept(implementation or "")
+        for holder, name in hf_attention.eager_functions(eager_layers):
+            if holder[name] not in self._eager_functions:
+                self._eager_functions.add(ours := self._wrap("eager", functools.partial(dict(holder).get, name)))
+                self._handles.add(Patch(holder, **{name: ours}).install())
 
     def release(self, user: object) -> None:
         self._users.pop(user, None)
@@ -159,6 +168,8 @@ def _attend(function: Callable, module: nn.Module, qkv_BHsD: tuple, context: Seq
         selected = {name: layer.select(argument) for name, argument in kwargs.items() if name != "position_ids"}
         return masked_kernel(function, layer, [query, key, value], args, selected)
 
+    if context.layout.size == 1:
+        return kernel(query, key, value), None
     return get_attention_strategy(context.strategy).attend(query, key, value, context, kernel), None
 
 

@@ -8,13 +8,16 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
-from torch.nn.attention.flex_attention import BlockMask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask
 
 from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.runtime.hf_internals.attention import Pattern
 
 from ..attention.kernels import make_kernel
-from ..context import SequenceContext
+from ..attention.patterns import key_ranges
+from ..context import SequenceContext, current_context
+from ..data.keys import on_the_host
+from ..data.segments import Segment
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
@@ -28,7 +31,8 @@ def sequence_masks(path: list["PreTrainedModel"], context: SequenceContext, owne
 
     @torch.compiler.disable
     def make(config: "PretrainedConfig", mask_function: Callable) -> SequenceMask | None:
-        if not any(config is part.config for part in path):
+        # There is no context inside a part that runs on whole documents.
+        if current_context() is None or not any(config is part.config for part in path):
             return None
         pattern = Pattern(override) if override else hf_attention.read_pattern(mask_function)
         return SequenceMask(context, pattern, implementation, owner)
@@ -51,8 +55,28 @@ class SequenceMask(BlockMask):
             raise ValueError(f"{owner} masks its attention with {pattern.value}, which sequence parallelism cannot "
                              "work out for the whole sequence. Train this model without it.")
         self.ds_context, self.owner = context, owner
-        self.kernel: Callable[..., torch.Tensor] = make_kernel(hf_attention.mask_kind(implementation), context,
-                                                               pattern)
+        self.pattern, self.kind = pattern, hf_attention.mask_kind(implementation)
+        self.kernel: Callable[..., torch.Tensor] = make_kernel(self.kind, context, pattern)
+
+    @property
+    def looks_ahead(self) -> bool:
+        """Whether it lets some tokens see later ones, as those of an image."""
+        return "'block'" in repr(self.pattern)
+
+    def of_segment(self, segment: Segment, valid_BS: torch.Tensor, like: torch.Tensor) -> object:
+        """The mask that transformers would make for these tokens alone, for the dtype and device of `like`."""
+        if self.kind in ("flash", None):
+            return None if valid_BS.all() else valid_BS.to(like.device)
+        start_BS, stop_BS = (segment.of(ends).to(like.device) - segment.start
+                             for ends in on_the_host(key_ranges)(self.ds_context, self.pattern))
+        valid_BS, index_S = valid_BS.to(like.device), torch.arange(valid_BS.shape[1], device=like.device)
+        seen_BQK = (start_BS[..., None] <= index_S) & (index_S < stop_BS[..., None]) & valid_BS[:, None]
+        if self.kind == "flex":
+            return create_block_mask(lambda sample, _, query, key: seen_BQK[sample, query, key], len(valid_BS), None,
+                                     len(index_S), len(index_S), like.device)
+        if self.kind == "sdpa":
+            return seen_BQK[:, None]
+        return torch.where(seen_BQK[:, None], like.new_zeros(()), torch.finfo(like.dtype).min)
 
     def __repr__(self) -> str:
         return f"SequenceMask({self.owner})"
@@ -68,6 +92,13 @@ class SequenceMask(BlockMask):
     def __torch_function__(cls, _: object, __: object, args: tuple = (), kwargs: dict | None = None) -> NoReturn:
         values = torch.utils._pytree.tree_leaves((args, kwargs))
         next(value for value in values if isinstance(value, cls))._refuse()
+
+
+class SelectionMask(SequenceMask):
+    """In the place of the mask that a layer makes from its indexer's choice."""
+
+    def __init__(self, context: SequenceContext, kernel: Callable[..., torch.Tensor], owner: str) -> None:
+        self.ds_context, self.kernel, self.owner = context, kernel, owner
 
 
 class _MaskIsOpaque(ValueError, AttributeError):

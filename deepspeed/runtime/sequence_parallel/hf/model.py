@@ -6,7 +6,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -18,13 +18,14 @@ from torch.utils._pytree import tree_leaves
 from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.runtime.hf_internals import checkpointing, models
 from deepspeed.utils.method_patching import MethodPatch, TracedWrapper, Wrapper
-from deepspeed.utils.patching import Handles
+from deepspeed.utils.patching import Handles, Patch
 
+from ..attention.kernels import VARLEN_ARGUMENTS
 from ..attention.strategy import get_attention_strategy
 from ..config import MemoryConfig
 from ..context import SequenceContext, context_of, use_context
 from ..data.inputs import build_context
-from ..data.keys import ACCUMULATION_STEP, LOSS_WEIGHT, AccumulationStep, tokens_of
+from ..data.keys import ACCUMULATION_STEP, LABEL_KEYS, LOSS_WEIGHT, AccumulationStep, tokens_of
 from ..data.tags import BatchTag, tag_in
 from ..loss.token_mean import weighted
 from ..memory.optimizations import MemoryOptimizations
@@ -35,7 +36,11 @@ from .forward_guard import ForwardGuard
 from .generation import generate_in_shares
 from .loss import ModelLoss, loss_of, with_loss, loss_of_slice
 from .mask import sequence_masks
+from .numbering import with_own_numbering
+from .one_rank import apart_on_one_rank, context_for_one_rank
+from .pooled import PooledForward, whole_inputs
 from .recomputation import checkpoints_reenter
+from .towers import TowersInStep
 from .whole_batch import ReplicaRun, WholeBatchForward
 
 if TYPE_CHECKING:
@@ -51,7 +56,7 @@ class ModelSettings:
     """How one model is sequence-parallel.
 
     Attributes:
-        group: None for a sequence-parallel size of 1, which only weights the loss.
+        group: None for a sequence-parallel size of 1, which only weights the loss and keeps documents apart.
         loader_only: only a loader's batches are slices. Otherwise any input is one.
         was_registered: so is any input with shift_labels, as Trainer gives them.
     """
@@ -80,7 +85,8 @@ class SequenceParallelModel:
         self._backbone = self._path[-1]
         get_attention_strategy(settings.attention_strategy)
         if settings.group is not None:
-            refusals.refuse_unfit_model(self._path, allow_token_mixing=settings.allow_token_mixing)
+            refusals.refuse_unfit_model(self._path, self._new_adapters())
+        self._towers = TowersInStep(self._path)
         self.modules = set(model.modules())
         # The engine that will detach it, and where the latest batch lies in its optimizer step.
         self.owner: object = None
@@ -118,16 +124,19 @@ class SequenceParallelModel:
             raise
         return self
 
+    def _new_adapters(self) -> ModelAdapters:
+        return ModelAdapters(self._path,
+                             has_slices=self.settings.group is not None,
+                             allow_token_mixing=self.settings.allow_token_mixing)
+
     def _install(self) -> None:
-        self._adapters = ModelAdapters(self._path)
+        self._adapters = self._new_adapters()
         self.memory = MemoryOptimizations(self.model, self._backbone, self.settings.memory,
                                           self._adapters.overlaps_a_mixer)
-        self._handles.add(self.memory)
-        self._unfit_for_fullgraph, self._may_mix_tokens = "", False
+        self._handles.add(self.memory, self._adapters, functools.partial(DISPATCHER.release, self._token))
+        self._adapters.install()
+        self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
         if self.settings.group is not None:
-            self._handles.add(self._adapters, functools.partial(DISPATCHER.release, self._token))
-            self._adapters.install()
-            self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
             self._intercept_attention()
         self.guard = ForwardGuard(self._path, self._forward, self._traced, lambda: self._is_unsliced)
         self._handles.add(self.guard)
@@ -147,8 +156,9 @@ class SequenceParallelModel:
 
     def _intercept_attention(self) -> None:
         config = self._backbone.config
-        DISPATCHER.acquire(self._token, hf_attention.implementation(config),
-                           config.model_type if self._adapters.in_mixers else None)
+        implementation = hf_attention.implementation(config)
+        DISPATCHER.acquire(self._token, implementation, config.model_type if self._adapters.has_mixers else None,
+                           self._adapters.sliced_attention if implementation == "eager" else ())
 
     def recomputes_adapted_layers(self) -> bool:
         """Whether backward will run a layer that has an adapter again."""
@@ -182,9 +192,10 @@ class SequenceParallelModel:
         tag = tag_in(inputs)
         weight = self._take_loader_keys(inputs, tag)
         if self.settings.group is None:
-            run = functools.partial(self._on_one_rank, forward, weight)
+            run = functools.partial(self._on_one_rank, part, forward, weight)
         elif self.is_slice(part, inputs, weight=weight):
-            run = functools.partial(self._on_slice, part, forward, tag, weight)
+            pools = len(self._path) > 1 and part is self.model and models.pools_a_sequence(part)
+            run = functools.partial(self._pooled if pools else self._on_slice, part, forward, tag, weight)
         else:
             return self._on_whole_sequences(forward, inputs)
         as_dict = inputs.get("return_dict")
@@ -212,10 +223,38 @@ class SequenceParallelModel:
             return self._call_adapted(part, forward, inputs)
 
     @torch.compiler.disable(recursive=False)
-    def _call_adapted(self, part: "PreTrainedModel", forward: Callable, inputs: dict) -> Any:
-        adapted_forward, adapters = self._adapters.for_call(part, forward)
-        with adapters:
-            return adapted_forward(**inputs)
+    def _pooled(self, part: "PreTrainedModel", forward: Callable, tag: BatchTag | None, weight: torch.Tensor | None,
+                inputs: dict) -> Any:
+        assert self.settings.group is not None
+        own = {key: value for key, value in inputs.items() if key not in LABEL_KEYS}
+        context = torch.compiler.disable(build_context)(own,
+                                                        self.settings.group,
+                                                        tag,
+                                                        gaps_split=False,
+                                                        is_causal=functools.partial(models.is_causal, self._backbone))
+        whole, call = whole_inputs(context, inputs | own, tag), PooledForward(self.settings.group, self._body_on_slice)
+        head = WholeBatchForward(call.run, self._path, call.on_slice, self._call_unsliced, nullcontext)
+        with Patch(self, _whole=head):
+            return call.finish(head(part, forward, (), whole, whole), weight)
+
+    @torch.compiler.disable(recursive=False)
+    def _call_adapted(self, part: "PreTrainedModel", forward: Callable, inputs: dict, *, is_on_all_ranks: bool = True) -> Any:
+        group = self.settings.group
+        with self._towers.in_forward(1 if group is None else group.size(), is_on_all_ranks=is_on_all_ranks):
+            adapted_forward, adapters = self._adapters.for_call(part, forward)
+            with adapters:
+                return adapted_forward(**self._for_mixers(part, inputs))
+
+    @torch.compiler.disable
+    def _for_mixers(self, part: "PreTrainedModel", inputs: dict) -> dict:
+        """Their adapters have the documents from the context, and transformers' torch kernels raise on these keys."""
+        if not self._adapters.has_mixers:
+            return inputs
+        refusals.refuse_cache(part, inputs)
+        parameters = self._parameters[self._backbone]
+        dropped = {"seq_idx", *VARLEN_ARGUMENTS, *({"position_ids"} - set(parameters))}
+        kept = {key: value for key, value in inputs.items() if key not in dropped}
+        return kept | ({"use_cache": False} if "use_cache" in parameters else {})
 
     @torch.compiler.disable
     def _prepare(self) -> refusals.AttentionCheck | None:
@@ -224,12 +263,8 @@ class SequenceParallelModel:
         if self._adapters.refresh():
             self._checked_implementations.clear()
             self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
-            self._may_mix_tokens = not self.settings.allow_token_mixing
-        if self._may_mix_tokens:
-            refusals.refuse_token_mixing(self.model)
-            self._may_mix_tokens = False
         implementation = hf_attention.implementation(self._backbone.config)
-        refusals.refuse_unwrapped_implementation(implementation, type(self.model).__name__)
+        refusals.refuse_unfit_model(self._path, self._adapters)
         self._intercept_attention()
         return None if implementation in self._checked_implementations else refusals.AttentionCheck()
 
@@ -242,7 +277,9 @@ class SequenceParallelModel:
                                 tag,
                                 gaps_split=hf_attention.splits_at_gaps(self._backbone, inputs),
                                 is_causal=functools.partial(models.is_causal, self._backbone))
-        refusals.refuse_unfit_batch(part, self._backbone, context)
+        if not self._adapters.gathers_backbone:
+            context = with_own_numbering(context, self._backbone, inputs)
+            refusals.refuse_unfit_batch(part, self._backbone, context)
         context = replace(context,
                           loss_weight=weight,
                           strategy=self.settings.attention_strategy,
@@ -308,13 +345,25 @@ class SequenceParallelModel:
         return models.positional_names(forward) or self._parameters[part]
 
     @torch.compiler.disable(recursive=False)
-    def _on_one_rank(self, forward: Callable, weight: torch.Tensor | None, inputs: dict) -> Any:
+    def _on_one_rank(self, part: "PreTrainedModel", forward: Callable, weight: torch.Tensor | None,
+                     inputs: dict) -> Any:
         self._wrap_loss_function()
         with self.memory.in_forward(inputs):
-            output = self._call_unsliced(forward, **inputs)
+            output = self._call_unsliced(self._keeping_documents_apart, part, forward, weight is not None, inputs)
         if weight is None or inputs.get("labels") is None:
             return output
         return with_loss(output, weighted(loss_of(output), weight))
+
+    @torch.compiler.disable(recursive=False)
+    def _keeping_documents_apart(self, part: "PreTrainedModel", forward: Callable, is_from_loader: bool,
+                                 inputs: dict) -> Any:
+        context = context_for_one_rank(self._path, self._adapters, inputs)
+        if context is None or context.is_plain:
+            with self._towers.in_forward(1, is_on_all_ranks=is_from_loader), use_context(context):
+                return forward(**inputs)
+        self._intercept_attention()
+        with apart_on_one_rank(self._path, self._checkpointed_layers, context, inputs):
+            return self._call_adapted(part, forward, inputs, is_on_all_ranks=is_from_loader)
 
     @torch.compiler.disable(recursive=False)
     def _generate(self, generate: Callable, /, *args: object, **kwargs: object) -> Any:

@@ -26,56 +26,39 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 
-def refuse_unfit_model(path: list["PreTrainedModel"], *, allow_token_mixing: bool) -> None:
+def refuse_unfit_model(path: list["PreTrainedModel"], adapters: ModelAdapters) -> None:
     """`path` leads from the model to its backbone."""
     model, backbone = path[0], path[-1]
-    name = type(model).__name__
     if model.config.is_encoder_decoder:
-        raise ValueError(f"{name} is an encoder-decoder model, and sequence parallelism has no cross-attention. "
-                         "Train it without.")
-    if not allow_token_mixing:
-        refuse_token_mixing(model)
-    refuse_unwrapped_implementation(hf_attention.implementation(backbone.config), name)
+        raise ValueError(f"{type(model).__name__} is an encoder-decoder model, and sequence parallelism has no "
+                         "cross-attention. Train it without.")
+    if not adapters.sliced_attention:
+        return
+    if not can_wrap_attention(backbone):
+        raise ValueError(
+            f"{type(model).__name__} uses the attention implementation "
+            f"{hf_attention.implementation(backbone.config)!r}, which sequence parallelism cannot wrap. Load the model "
+            'with attn_implementation="sdpa", "eager", "flex_attention" or a flash attention.')
     if "position_ids" not in models.forward_parameters(backbone):
         raise ValueError(f"{type(backbone).__name__} takes no position_ids, so it cannot be told where a slice lies. "
-                         "Train it without sequence parallelism.")
+                         "Train it without allow_token_mixing, or without sequence parallelism.")
 
 
-def refuse_token_mixing(model: "PreTrainedModel") -> None:
-    path = models.path_to_backbone(model)
-    mixers = _token_mixers(path[-1], ModelAdapters(path).covered_modules())
-    if mixers and not models.accelerate_allows_token_mixing():
-        raise ValueError(
-            f"{type(model).__name__} mixes tokens outside attention, in {', '.join(mixers)}. Each rank would start "
-            "such a layer afresh on its slice, so register a LayerAdapter for it, or train it without sequence "
-            "parallelism. If you have made these layers exchange their state between ranks, set allow_token_mixing.")
+def can_wrap_attention(backbone: "PreTrainedModel") -> bool:
+    implementation = hf_attention.implementation(backbone.config)
+    return implementation == "eager" or hf_attention.is_registered(implementation)
+
+
+def refuse_cache(model: "PreTrainedModel", inputs: dict) -> None:
+    if models.cache_in(inputs) is not None:
+        raise ValueError(f"{type(model).__name__} mixes tokens outside attention, and cannot keep a cache for a slice "
+                         "or for packed documents. Call it without one. To decode, call generate().")
 
 
 def refuse_virtual_tokens(root: nn.Module) -> None:
     if models.adds_virtual_tokens(root):
         raise ValueError("peft's prompt learning would put its virtual tokens before every slice. With sequence "
                          "parallelism, use an adapter such as LoRA.")
-
-
-def refuse_unwrapped_implementation(implementation: str | None, name: str) -> None:
-    if not hf_attention.is_registered(implementation):
-        raise ValueError(f"{name} uses the attention implementation {implementation!r}, which sequence parallelism "
-                         'cannot wrap. Load the model with attn_implementation="sdpa", "flex_attention" or a flash '
-                         "attention.")
-
-
-def _token_mixers(backbone: "PreTrainedModel", adapted: set[nn.Module]) -> list[str]:
-    found: dict[type, str] = {}
-    for name, module in backbone.named_modules():
-        is_convolution = isinstance(module, nn.Conv1d) and module.kernel_size != (1, )
-        if (is_convolution or isinstance(module, (nn.RNNBase, nn.RNNCellBase))) and module not in adapted:
-            parent = backbone.get_submodule(name.rpartition(".")[0])
-            found.setdefault(type(parent), f"{name} (a {type(module).__name__} in {type(parent).__name__})")
-    kinds = [
-        kind for kind in models.unusual_layer_types(backbone.config) if any(
-            adapted.isdisjoint(layer.modules()) for layer in models.layers_of_type(backbone, kind) or [nn.Module()])
-    ]
-    return [*found.values(), *(f"layers of type {kind}" for kind in kinds)]
 
 
 def refuse_unfit_batch(model: "PreTrainedModel", backbone: "PreTrainedModel", context: SequenceContext) -> None:
@@ -96,8 +79,8 @@ def refuse_unfit_output(model: "PreTrainedModel", output: object, *, may_pool_a_
         return
     if getattr(output.get("logits"), "ndim", None) == 2:
         problem = (
-            f"{type(model).__name__} gives one result for a whole sequence, and takes it from each slice. Train "
-            "it without sequence parallelism.")
+            f"{type(model).__name__} gives one result for a whole sequence, and takes it from each slice. Pool "
+            "its backbone's hidden states with deepspeed.sequence_parallel_pool, or train it under Trainer.")
         if not may_pool_a_slice:
             raise ValueError(problem)
         log_dist_once(problem, ranks=[0], level=logging.WARNING)
@@ -115,7 +98,7 @@ class AttentionCheck:
         """A tensor that the attention function reads must be given per head: any other covers only the slice."""
         self._calls += 1
         for name in inspect.signature(
-                function).parameters.keys() & kwargs.keys() - {"position_ids", *VARLEN_ARGUMENTS}:
+                function).parameters.keys() & kwargs.keys() - {"position_ids", "indices", *VARLEN_ARGUMENTS}:
             value = kwargs[name]
             if torch.is_tensor(value) and value.ndim and head_dim_of(value, query_BHsD.shape[1]) is None:
                 raise ValueError(f"{type(module).__name__} gives its attention {name}, of shape {tuple(value.shape)}, "

@@ -6,6 +6,7 @@
 A new kind is one file with a LayerAdapter, and a call of `register_layer_adapter`.
 """
 
+from .embedded_media import EmbeddedMedia
 from .images import Images
 from .query_temperature import QueryTemperature
 from .registry import LayerAdapter, register_layer_adapter
@@ -15,5 +16,5 @@ from .wrapping import wrap_forward
 
 __all__ = ["LayerAdapter", "register_layer_adapter", "wrap_forward"]
 
-for _adapter in (LengthDependentRope(), QueryTemperature(), RouterLoss(), Images()):
+for _adapter in (LengthDependentRope(), QueryTemperature(), RouterLoss(), Images(), EmbeddedMedia()):
     register_layer_adapter(_adapter)

@@ -10,9 +10,15 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import nn
 
+from deepspeed.runtime.hf_internals import mixers as hf_mixers
+from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.patching import Handles, Patch
 
 from ..recomputation import reenter_around
+from .gathered import GatheredLayer
+from .gathered_backbone import GatheredBackbone
+from .indexed_attention import IndexedAttention
+from .recurrent import RecurrentLayer
 from .registry import LayerAdapter, mixes_tokens, registered_adapters
 
 if TYPE_CHECKING:
@@ -40,10 +46,13 @@ class ModelAdapters:
 
     Those of the models on `path`, which leads from the model to its backbone, are installed for each call, around
     whichever forward it has by then.
+
+    A token mixer that no registered adapter matches gets one of the fork's, unless `allow_token_mixing` says that it
+    needs none. Without `has_slices`, for a sequence-parallel size of 1, only packed documents have to be kept apart.
     """
 
-    def __init__(self, path: list["PreTrainedModel"]) -> None:
-        self._path = path
+    def __init__(self, path: list["PreTrainedModel"], *, has_slices: bool, allow_token_mixing: bool) -> None:
+        self._path, self._has_slices, self._allow_token_mixing = path, has_slices, allow_token_mixing
         # A multimodal model's towers see whole images, and it is the text's config that tells them apart.
         self._text_model = next(part for part in path if part.config is path[-1].config)
         self._handles = Handles()
@@ -53,17 +62,48 @@ class ModelAdapters:
     def _match(self) -> None:
         self._adapters = registered_adapters()
         self._modules = list(self._text_model.modules())
-        layers = [module for module in self._modules if module not in self._path]
-        # One for each token mixer: a second would take the sequence that the first has gathered for a slice.
-        mixers = _outermost_matches(list(filter(mixes_tokens, self._adapters)), layers)
-        self.in_mixers = {inner for _, module in mixers for inner in module.modules()}
-        self.on_layers = [
-            match for adapter in self._adapters if not mixes_tokens(adapter)
-            for match in _outermost_matches([adapter], layers)
-        ] + mixers
+        backbone, layers = self._path[-1], [module for module in self._modules if module not in self._path]
         self.on_models = [
             Match(adapter, part) for adapter in self._adapters for part in self._path if adapter.matches(part)
         ]
+        mixers = self._match_mixers(layers)
+        self.gathers_backbone = any(module is backbone for _, module in mixers)
+        self.on_layers = [
+            match for adapter in self._adapters if not mixes_tokens(adapter)
+            for match in _outermost_matches([adapter], layers)
+        ] * self._has_slices + mixers
+        self.on_models *= self._has_slices
+        if self.gathers_backbone:
+            self.on_layers, self.on_models, mixers = [], mixers + self.on_models, []
+        self.in_mixers = {inner for _, module in mixers for inner in module.modules()}
+        self.has_mixers = bool(self.covered_modules())
+        whole = [match.module for match in mixers if isinstance(match.adapter, GatheredLayer)]
+        whole += [part for adapter, part in self.on_models if mixes_tokens(adapter)]
+        unsliced = {inner for module in whole for inner in module.modules()}
+        # Those whose attention function gets a slice.
+        self.sliced_attention = [layer for layer in models.attention_layers(backbone).values() if layer not in unsliced]
+
+    def _match_mixers(self, layers: list[nn.Module]) -> list[Match]:
+        """One for each token mixer: a second would take the sequence that the first has gathered for a slice."""
+        backbone = self._path[-1]
+        found = _outermost_matches(list(filter(mixes_tokens, self._adapters)), layers)
+        if not self._has_slices:
+            # They are written for a process group.
+            found = [Match(GatheredLayer({module}), module) for _, module in found]
+        has_whole_adapter = self._has_slices and any(mixes_tokens(adapter) for adapter, _ in self.on_models)
+        if self._allow_token_mixing or models.accelerate_allows_token_mixing() or has_whole_adapter:
+            return found * self._has_slices
+        adapted = {inner for _, module in found for inner in module.modules()}
+        text = set(models.text_modules(backbone).values())
+        found += _outermost_matches([RecurrentLayer(), IndexedAttention()],
+                                    [one for one in layers if one in text and adapted.isdisjoint(one.modules())])
+        adapted.update(inner for _, module in found for inner in module.modules())
+        parts = hf_mixers.parts_that_need_whole_documents(backbone, adapted)
+        if backbone in parts:
+            return [Match(GatheredBackbone(backbone), backbone)]
+        gathered = _outermost_matches([GatheredLayer(parts)], layers)
+        inside = {inner for _, module in gathered for inner in module.modules()}
+        return [match for match in found if match.module not in inside] + gathered
 
     def covered_modules(self) -> set[nn.Module]:
         """Those in which an adapter answers for any mixing of tokens."""

@@ -76,6 +76,8 @@ class _OnSlices:
         def run(*values: object) -> Any:
             named = dict(zip(kwargs, values[len(args):], strict=True))
             with gather_once.muted(inner):
+                if context.is_plain:
+                    return forward(*values[:len(args)], **named)
                 return context.call_with_gathers(
                     lambda: self._on_slice(context, forward, *values[:len(args)], **named))
 

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""How a multimodal transformers model turns images and video into features, and where it puts them."""
+
+import inspect
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+_FEATURES = re.compile(r"get_(image|video|audio)_features")
+# Of what such a method returns, the parts that go on to the language model.
+_USED_FEATURES = ("pooler_output", "deepstack_features")
+# A backbone's arguments for features that enter in several layers: a (B, S) mask, and a row for each of its tokens.
+DEEP_MASK, DEEP_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
+
+
+class GridMedia(NamedTuple):
+    """Images or videos of any size, as one list of patches with each item's frames, height and width."""
+    method: str
+    patches: str
+    grid: str
+    token: str
+
+
+GRID_MEDIA = (GridMedia("get_image_features", "pixel_values", "image_grid_thw", "image_token_id"),
+              GridMedia("get_video_features", "pixel_values_videos", "video_grid_thw", "video_token_id"))
+# All arguments about media that such a model needs for nothing but its features and positions.
+GRID_ARGUMENTS = {"mm_token_type_ids", "second_per_grid_ts", *(key for kind in GRID_MEDIA for key in kind[1:3])}
+
+
+def feature_methods(path: list["PreTrainedModel"]) -> tuple[nn.Module, list[str]]:
+    """The innermost model above the backbone that has methods which run its towers, and their names."""
+    for part in reversed(path[:-1]):
+        if names := sorted(filter(_FEATURES.fullmatch, dir(type(part)))):
+            return part, names
+    return path[0], []
+
+
+def used_features(output: Any) -> Any:
+    return [output.get(key) for key in _USED_FEATURES] if isinstance(output, Mapping) else output
+
+
+def set_used_features(output: Any, features: Any) -> Any:
+    """The reverse of `used_features`."""
+    if not isinstance(output, Mapping):
+        return features
+    for key, value in zip(_USED_FEATURES, features, strict=True):
+        if value is not None:
+            setattr(output, key, value)
+    return output
+
+
+def smallest_item(model: nn.Module, patches_PF: torch.Tensor, grid_N3: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Patches and a grid that make a single token."""
+    side = merged_side(model)
+    return patches_PF[:side * side].clone(), grid_N3.new_tensor([[1, side, side]])
+
+
+def merged_side(model: Any) -> int:
+    """A token is made from this many patches in height and in width. 0 if the model does not say."""
+    return getattr(getattr(model.config, "vision_config", None), "spatial_merge_size", 0)
+
+
+def is_grid_call(model: nn.Module, args: tuple) -> bool:
+    """Whether a method of `feature_methods` was given patches and their grid."""
+    if len(args) != 2 or not all(map(torch.is_tensor, args)) or not merged_side(model):
+        return False
+    return args[0].ndim == 2 and args[1].shape[1:] == (3, ) and len(args[0]) == int(args[1].prod(1).sum())
+
+
+def positions_on_axes(path: list["PreTrainedModel"], whole_inputs: dict) -> torch.Tensor:
+    """(axes, B, S), as a model with `get_rope_index` numbers text and media."""
+    model: Any = next(part for part in reversed(path) if hasattr(part, "get_rope_index"))
+    parameters = inspect.signature(model.get_rope_index).parameters
+    given = {key: whole_inputs[key] for key in parameters if whole_inputs.get(key) is not None}
+    if "mm_token_type_ids" in parameters.keys() - given.keys():
+        raise ValueError(f"{type(path[0]).__name__} needs mm_token_type_ids to number the tokens of images and video. "
+                         "Keep them in the batch, as its processor returns them.")
+    return model.get_rope_index(**given)[0]
+
+
+def without_tensors(kwargs: dict) -> dict:
+    """For a call on other items than the batch's. The tower works out for itself what a collator has prepared."""
+    return {key: value for key, value in kwargs.items() if not torch.is_tensor(value) and "seqlen" not in key}
