@@ -11,8 +11,6 @@ on CPUs, which needs Linux, and allocated memory on GPUs. GRPO's step includes i
 """
 
 import argparse
-import ctypes
-import gc
 import importlib
 import json
 import os
@@ -26,8 +24,8 @@ import transformers
 from accelerate.state import AcceleratorState
 
 from deepspeed import comm as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.verify.ranks import RankPool
+from peak_memory import PeakMemory, give_back_freed_memory
 from result_tables import print_header, print_row
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -57,33 +55,22 @@ def write_model(folder: Path) -> None:
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**MODEL)).save_pretrained(folder)
 
 
-def resident(key: str) -> int:
-    return 1024 * int(
-        next(line for line in Path("/proc/self/status").read_text().splitlines() if key in line).split()[1])
-
-
 class Peak(transformers.TrainerCallback):
-    """Of the last step, above what was held before it."""
+    """Writes that of the last step."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
 
     def on_step_begin(self, *_: object, **__: object) -> None:
-        gc.collect()
-        if get_accelerator().device_name() == "cpu":
-            ctypes.CDLL("libc.so.6").malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")
-            self.before = resident("VmRSS")
-        else:
-            get_accelerator().reset_peak_memory_stats()
-            self.before = get_accelerator().memory_allocated()
+        self._peak = PeakMemory()
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        on_cpu = get_accelerator().device_name() == "cpu"
-        self.bytes = (resident("VmHWM") if on_cpu else get_accelerator().max_memory_allocated()) - self.before
+        self._peak.write_worst(self._path)
 
 
 def measure(example: str, entries: int, folder: Path) -> None:
     """In a rank."""
-    # M_MMAP_THRESHOLD: a freed tensor goes back to the system at once.
-    ctypes.CDLL("libc.so.6").mallopt(-3, 16384)
+    give_back_freed_memory()
     os.environ.update(LOCAL_WORLD_SIZE=os.environ["WORLD_SIZE"], HF_HUB_DISABLE_TELEMETRY="1")
     # The buffers of TRL's head grow up to a tile of 4,096 tokens. On real lengths they are a constant, and so here.
     vars(importlib.import_module("trl.kernels.chunked_logprob"))["TOKEN_CHUNK_SIZE"] = 128
@@ -100,12 +87,8 @@ def measure(example: str, entries: int, folder: Path) -> None:
                    max_steps=2,
                    save_strategy="no")
     trainer = importlib.import_module(example).make_trainer([f"--{key}={value}" for key, value in options.items()])
-    trainer.add_callback(peak := Peak())
+    trainer.add_callback(Peak(folder / "peak"))
     trainer.train()
-    peaks = [0] * dist.get_world_size()
-    dist.all_gather_object(peaks, peak.bytes)
-    if dist.get_rank() == 0:
-        (folder / "peak").write_text(str(max(peaks)))
 
 
 def main() -> None:

@@ -9,21 +9,29 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from deepspeed.runtime.hf_internals import media, models
 from deepspeed.runtime.hf_internals.small_configs import FIRST_WORD, VOCABULARY
 
 from .oracle import Batch
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel
+    from transformers import PretrainedConfig, PreTrainedModel
 
 KINDS = ("plain", "packed", "padded", "prompt-masked")
+
+
+def kinds_for(model: PreTrainedModel) -> tuple[str, ...]:
+    if models.pools_a_sequence(model):
+        return "plain", "padded"
+    has_images = "pixel_values" in models.forward_parameters(model) and media.image_token(model.config) is not None
+    return (*KINDS, "images") if has_images else KINDS
 
 
 def make_batch(kind: str, model: PreTrainedModel, seed: int, extra: int) -> Batch:
     """Random tokens on the CPU, each tensor [2, length], or [1, length] if packed.
 
     Args:
-        kind: one of KINDS.
+        kind: one of `kinds_for(model)`.
         extra: makes it longer, so that ranks and micro-steps differ.
     """
     # Embeddings may have entries for images or prompts, which the head does not predict.
@@ -31,9 +39,18 @@ def make_batch(kind: str, model: PreTrainedModel, seed: int, extra: int) -> Batc
     length = 29 + 2 * extra
     generator = torch.Generator().manual_seed(seed)
     ids = torch.randint(min(FIRST_WORD, vocab_size // 2), vocab_size, (2, length), generator=generator)
+    if kind == "images":
+        return _with_images(model, ids, generator)
+    batch = _of_text(kind, ids, seed)
+    return _of_sequences(batch, model.config, generator) if models.pools_a_sequence(model) else batch
+
+
+def _of_text(kind: str, ids: torch.Tensor, seed: int) -> Batch:
+    """No first token has a label, so they are as many whether the model shifts them or not."""
+    length = ids.shape[1]
     index = torch.arange(length).expand_as(ids)
     if kind == "plain":
-        return dict(input_ids=ids, labels=ids.clone())
+        return dict(input_ids=ids, labels=ids.masked_fill(index == 0, -100))
     if kind == "packed":
         positions = torch.cat([torch.arange(tokens) for tokens in (9, length - 13, 4)])[None]
         return dict(input_ids=ids[:1], labels=ids[:1].masked_fill(positions == 0, -100), position_ids=positions)
@@ -48,20 +65,21 @@ def make_batch(kind: str, model: PreTrainedModel, seed: int, extra: int) -> Batc
     return dict(input_ids=ids, labels=ids.masked_fill(index < length * 2 // 3 + seed % 3, -100))
 
 
-def split_documents(packed: Batch) -> list[Batch]:
-    """A batch for each document of a [1, length] batch, whose position_ids restart at 0."""
-    starts = (packed["position_ids"][0] == 0).nonzero()[1:, 0]
-    return [
-        dict(zip(packed, parts, strict=True))
-        for parts in zip(*(tensor.tensor_split(starts, 1) for tensor in packed.values()), strict=True)
-    ]
+def _of_sequences(batch: Batch, config: PretrainedConfig, generator: torch.Generator) -> Batch:
+    """With a label for each sample. The head finds the last token by the padding's id."""
+    padding = batch.get("attention_mask", torch.ones_like(batch["input_ids"])) == 0
+    return dict(batch,
+                input_ids=batch["input_ids"].masked_fill(padding, models.text_config(config).pad_token_id),
+                labels=torch.randint(config.num_labels, (2, ), generator=generator)
+                if config.num_labels > 1 else torch.randn(2, generator=generator))
 
 
-@torch.no_grad()
-def attends_across_documents(model: PreTrainedModel, packed: Batch, **options: bool) -> bool:
-    """Whether a change to the first document of a packed batch changes the others' logits. `options` go to forward."""
-    ids = packed["input_ids"].clone()
-    ids[:, :5] = ids[:, :5].flip(1)
-    first, second = (model(input_ids=tokens, position_ids=packed["position_ids"], **options).logits[:, 9:]
-                     for tokens in (packed["input_ids"], ids))
-    return bool((first - second).norm() > 1e-5 * first.norm())
+def _with_images(model: PreTrainedModel, ids: torch.Tensor, generator: torch.Generator) -> Batch:
+    """Two images in one sample, of which the second lies across its middle."""
+    images, counts = media.made_up_images(models.path_to_backbone(model), generator)
+    token = media.image_token(model.config)
+    parts = [ids[0, :2], ids.new_full((counts[0], ), token), ids[0, 2:4], ids.new_full((counts[1], ), token)]
+    ids = torch.cat([*parts, ids[1].repeat(counts[0])[:counts[0] + 4 + counts[1] % 2 + 1]])[None]
+    kinds = {key: (ids == token).long() for key in ("mm_token_type_ids", "token_type_ids")}
+    named = {key: value for key, value in kinds.items() if key in models.forward_parameters(model)}
+    return dict(input_ids=ids, labels=ids.masked_fill(ids == token, -100), **images, **named)

@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import math
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,10 @@ from transformers import PretrainedConfig, PreTrainedModel
 
 from deepspeed.runtime.hf_internals import models, small_configs
 
-from .batches import KINDS, attends_across_documents, make_batch, split_documents
+from .batches import kinds_for, make_batch
+from .documents import attends_across_documents, each_document_alone
 from .oracle import (FLOOR, LEARNING_RATE, TOLERANCE, Batch, LossFunction, Step, Weights, labelled_tokens, model_loss,
-                     plain_step, relative_errors, token_mean, whole_weights)
+                     plain_step, relative_errors, whole_weights)
 from .precision import MARGIN, StepErrors, Precision, error_limits, needs_16_bits
 from .ranks import RankPool, RankFailure
 from .report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check, Report
@@ -64,26 +66,20 @@ class _Comparison:
 
     def __init__(self, trial: Trial, config: PretrainedConfig, seed: int, report: Report) -> None:
         self._trial, self._seed, self._report = trial, seed, report
-        self._losses: dict[str, LossFunction] = dict.fromkeys(KINDS, model_loss)
+        self._losses: dict[str, LossFunction] = defaultdict(lambda: model_loss)
         # Flex attention takes no narrower heads.
         head_dim = 8 if report.backend == "gloo" else 16
-        self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
         self._model = write_small_model(config, trial.loader, trial.folder / "model", seed, self._try_out, head_dim)
+        self._uses_cache = getattr(models.text_config(config), "use_cache", False) and not trial.checkpointing
         trial.prepare(self._model)
         text = models.text_config(self._model.config)
         default = self._model.config._attn_implementation
-        self._default_attention = None
-        if default == "eager" and getattr(self._model, "_supports_flex_attn", False):
-            if report.backend != "gloo":
-                self._default_attention = "flex_attention"
-            elif trial.settings.sp_size > 1 and trial.attention is None:
-                report.notes.append("This model has no sdpa, so it can be checked under SP only on GPUs.")
-        trial.attention = trial.attention or self._default_attention
         if needs_16_bits(trial.attention):
-            report.notes.append(f"The steps in fp32 ran with {self._default_attention or default}.")
+            report.notes.append(f"The steps in fp32 ran with {default}.")
         report.small_model = (
             f"{self._model.num_parameters():,} parameters, "
             f"{getattr(text, 'num_hidden_layers', '?')} layers, {trial.attention or default} attention")
+        report.layer_kinds = models.layer_kinds(models.path_to_backbone(self._model)[-1])
         if not trial.training:
             report.notes.append("It ran in eval mode, since this model draws random numbers in training. "
                                 "No layer is checkpointed there.")
@@ -91,6 +87,9 @@ class _Comparison:
     def _try_out(self, model: PreTrainedModel) -> None:
         """Also finds the mode in which the model is not random."""
         (batch, *_), trial = self._batches(model, "plain"), self._trial
+        trial.frozen = [
+            name for name, param in trial.loader.new(model.config, "meta").named_parameters() if not param.requires_grad
+        ]
         for trial.training in (True, False):
             first, second = (model_loss(trial.prepare(model), batch) for _ in range(2))
             if first == second:
@@ -115,7 +114,7 @@ class _Comparison:
             report.checks.append(Check("build", UNBUILT, reason=untried[0].reason))
             return
         flash = needs_16_bits(trial.attention)
-        in_fp32 = dataclasses.replace(trial, attention=self._default_attention) if flash else trial
+        in_fp32 = dataclasses.replace(trial, attention=None) if flash else trial
         checks = self._round(ranks, in_fp32, wanted, StepErrors(TOLERANCE, TOLERANCE), untried)
         if flash and checks[0].result == REFUSED:
             report.notes.append(f"It could not run in fp32, without {trial.attention}. {checks[0].reason}")
@@ -129,11 +128,10 @@ class _Comparison:
     def _references(self) -> tuple[dict[str, Step], list[Check]]:
         """The right step for each kind of batch, and the kinds that have none."""
         wanted, untried = {}, []
-        for kind in KINDS:
+        for kind in kinds_for(self._model):
             try:
                 if kind == "packed":
-                    self._losses[kind] = self._packed_loss(copy.deepcopy(self._model),
-                                                           self._batches(self._model, kind)[0])
+                    self._choose_losses(copy.deepcopy(self._model), self._batches(self._model, kind)[0])
                 wanted[kind] = self._plain(copy.deepcopy(self._model), kind)
             except Exception as error:
                 reason = f"Plain PyTorch fails on a {kind} batch. {describe_error(error)}"
@@ -153,6 +151,7 @@ class _Comparison:
                 break
             results = [torch.load(trial.folder / f"{rank}.pt") for rank in range(ranks.count)]
             steps.append(self._judge_step(kind, results, want, limit))
+            self._report.gathered = results[0]["gathered"]
             if not save:
                 load, save = [self._judge_load(results)], [self._judge_save(results[0]["trained"])]
         return [*load, *steps, *untried, *save]
@@ -228,19 +227,23 @@ class _Comparison:
             raise ArithmeticError("The gradient is not finite.")
         return step
 
-    def _packed_loss(self, model: PreTrainedModel, batch: Batch) -> LossFunction:
-        """The loss that is right for packed batches. A note says if their documents see each other."""
-        has_sp, notes = self._trial.settings.sp_size > 1, self._report.notes
-        if attends_across_documents(model, batch):
-            note = "Plain transformers lets this model's packed documents see each other"
-            if has_sp:
-                notes.append(f"{note}. SP does not, so it was compared with each one alone.")
-                return lambda model, batch: token_mean(model, split_documents(batch))
-            notes.append(f"{note}, and so does this set-up.")
-        elif not has_sp and self._uses_cache and attends_across_documents(model, batch, use_cache=True):
+    def _choose_losses(self, model: PreTrainedModel, packed: Batch) -> None:
+        """Each document alone, if the set-up is to keep them apart. A note says if plain transformers does not."""
+        settings, notes = self._trial.settings, self._report.notes
+        leaks, note = attends_across_documents(model, packed), "Plain transformers lets this model's packed documents "
+        if settings.sp_size > 1 or settings.has_block:
+            # These two follow the length of the padded batch, also on one device.
+            has_long_rope = models.rope_depends_on_length(models.text_config(model.config))
+            counts_padding = has_long_rope or any(map(models.has_query_temperature, model.modules()))
+            self._losses["packed"] = model_loss if has_long_rope and not leaks else each_document_alone
+            self._losses["padded"] = model_loss if counts_padding or settings.sp_size == 1 else each_document_alone
+            notes += [f"{note}see each other. SP does not, so it was compared with each one alone."] * leaks
+        elif leaks:
+            notes.append(f'{note}see each other, and so does this set-up. "sequence_parallel": {{"size": 1}} keeps '
+                         "them apart.")
+        elif self._uses_cache and attends_across_documents(model, packed, use_cache=True):
             notes.append("Pass use_cache=False, as Trainer does. With this model's default, packed documents see each "
                          "other.")
-        return model_loss
 
     def _judge_step(self, kind: str, results: list[dict], want: Step, limit: StepErrors) -> Check:
         wanted = [self._trial.batches_of(rank, want.losses) for rank in range(len(results))]

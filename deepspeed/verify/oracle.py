@@ -55,8 +55,9 @@ def model_loss(model: nn.Module, batch: Batch) -> torch.Tensor:
 
 
 def labelled_tokens(batch: Batch) -> int:
-    """How many of the [batch_size, length] labels count after the causal shift."""
-    return int((batch["labels"][:, 1:] != -100).sum())
+    """How many of the [batch_size, length] labels count after the causal shift. One for each sample needs none."""
+    labels = batch["labels"]
+    return int(((labels[:, 1:] if labels.ndim > 1 else labels) != -100).sum())
 
 
 def token_mean(model: nn.Module, batches: list[Batch]) -> torch.Tensor:

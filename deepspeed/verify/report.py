@@ -34,7 +34,10 @@ class Check:
 
 @dataclass
 class Report:
-    """The checks of one model under one config. `parameters` and `memory_per_rank` are the full-size model's."""
+    """The checks of one model under one config. `parameters` and `memory_per_rank` are the full-size model's.
+
+    `layer_kinds` are the small model's. `gathered` names the layers that ran on whole documents, or "backbone".
+    """
     model_type: str
     ranks: int
     backend: str
@@ -46,6 +49,8 @@ class Report:
     job_ranks: int | None = None
     memory_per_rank: dict[str, MemoryUse] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    layer_kinds: list[str] = field(default_factory=list)
+    gathered: list[str] = field(default_factory=list)
 
     @property
     def result(self) -> str:
@@ -77,6 +82,9 @@ class Report:
         settings = "" if self.stage is None else f"ZeRO-{self.stage}, SP size {self.sp_size}, "
         lines = [f"{self.model_type}: {settings}{self.ranks} ranks on {self.backend}"]
         lines += [f"Small model: {self.small_model}"] * bool(self.small_model)
+        lines += [f"Kinds of layer: {', '.join(self.layer_kinds)}"] * bool(self.layer_kinds)
+        lines += [f"Not sliced, so its memory does not fall with the SP size: {', '.join(self.gathered)}"
+                  ] * bool(self.gathered)
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
         lines += dict.fromkeys(check.traceback or check.reason for check in self.checks if check.reason)
         if self.parameters is not None:

@@ -36,10 +36,15 @@ class ModelLoader:
 
     @classmethod
     def of(cls, config: PretrainedConfig, trust_remote_code: bool) -> "ModelLoader":
-        """The loader for this kind of config. Raises CannotBuild if it is no causal language model's."""
+        """The loader for this kind of config. Raises CannotBuild if it is no language model's."""
         has_own_code = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
         if has_own_code:
             return cls("AutoModelForCausalLM", trust_remote_code)
+        named = " ".join(getattr(config, "architectures", None) or ())
+        if "ForSequenceClassification" in named and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            return cls("AutoModelForSequenceClassification")
+        if "ForConditionalGeneration" in named and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return cls("AutoModelForImageTextToText")
         if type(config) in (classes := transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
             found = classes[type(config)]
             return cls("AutoModelForCausalLM", model_class=None if found.config_class in classes else found)
@@ -110,6 +115,9 @@ def describe_error(error: BaseException) -> str:
 
 
 def _fewest_layers(config_class: type, values: dict, loader: ModelLoader) -> PretrainedConfig:
+    if loader.auto_class.endswith("Classification") and (text := values.get("text_config") or values).get(
+            "pad_token_id") is None:
+        text["pad_token_id"] = 0
     wanted = _layer_kinds(loader.new(config_class(**copy.deepcopy(values)), "meta"))
     depth = small_configs.depth_of(values)
     for count in range(min(depth, 2), depth + 1):

@@ -4,7 +4,7 @@
 """What each rank does: load, take one step and save, as a training script would. It judges nothing."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ import deepspeed
 from deepspeed import DeepSpeedEngine
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals import checkpointing
+from deepspeed.runtime.sequence_parallel.hf.model import SequenceParallelModel
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF, UlyssesSPDataLoaderAdapter
 
 from .oracle import LEARNING_RATE, Batch, engine_step, model_loss, whole_weights
@@ -31,6 +32,7 @@ class Trial:
     Args:
         training: False for a model that draws random numbers in training mode.
         precision: None for fp32.
+        frozen: the parameters that the model's constructor freezes. Loading them without ZeRO-3 may undo that.
         around: a context for each rank's work, with which tests plant faults.
     """
     folder: Path
@@ -41,6 +43,7 @@ class Trial:
     training: bool = True
     around: Callable[[], AbstractContextManager] = nullcontext
     precision: Precision | None = None
+    frozen: Sequence[str] = ()
 
     def load(self) -> PreTrainedModel:
         """The small model, prepared, in the trial's dtype and attention. Collective inside zero.Init."""
@@ -49,6 +52,8 @@ class Trial:
 
     def prepare(self, model: PreTrainedModel) -> PreTrainedModel:
         """Set the model's mode and activation checkpointing, and return it."""
+        for name in self.frozen:
+            model.get_parameter(name).requires_grad_(False)
         if self.checkpointing:
             checkpointing.turn_on(model)
         return model.train(self.training)
@@ -94,8 +99,10 @@ def run_trial(trial: Trial, batches: list[Batch], save: bool) -> None:
             slices = UlyssesSPDataLoaderAdapter(mine, dist.get_rank(group), group, settings.sp_size, engine.device)
             step = engine_step(engine, slices, _loss_of_slice)
         trained = whole_weights(model) if save else None
-        torch.save(dict(held=held, loaded=loaded, losses=step.losses, update=step.update, trained=trained),
-                   trial.folder / f"{rank}.pt")
+        attached = SequenceParallelModel.of(model)
+        gathered = attached.gathered_parts() if attached and settings.sp_size > 1 else []
+        results = dict(held=held, loaded=loaded, losses=step.losses, update=step.update, trained=trained)
+        torch.save(dict(results, gathered=gathered), trial.folder / f"{rank}.pt")
         if save:
             engine.save_pretrained(trial.folder / "saved")
 

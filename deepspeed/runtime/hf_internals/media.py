@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -89,3 +90,25 @@ def positions_on_axes(path: list["PreTrainedModel"], whole_inputs: dict) -> torc
 def without_tensors(kwargs: dict) -> dict:
     """For a call on other items than the batch's. The tower works out for itself what a collator has prepared."""
     return {key: value for key, value in kwargs.items() if not torch.is_tensor(value) and "seqlen" not in key}
+
+
+def image_token(config: Any) -> int | None:
+    return getattr(config, "image_token_id", None) or getattr(config, "image_token_index", None)
+
+
+@torch.no_grad()
+def made_up_images(path: list["PreTrainedModel"], generator: torch.Generator) -> tuple[dict, list[int]]:
+    """A model's arguments for two random images, and the number of tokens that each becomes."""
+    model: Any = feature_methods(path)[0]
+    vision = model.config.vision_config
+    if "image_grid_thw" in inspect.signature(model.get_image_features).parameters:
+        side, channels = merged_side(model), getattr(vision, "in_channels", 3)
+        grid_N3 = torch.tensor([[1, 2 * side, 2 * side], [1, 2 * side, 3 * side]])
+        width = channels * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
+        patches_PF = torch.randn(int(grid_N3.prod(1).sum()), width, generator=generator)
+        return dict(pixel_values=patches_PF, image_grid_thw=grid_N3), [4, 6]
+    size = vision.image_size if isinstance(vision.image_size, (list, tuple)) else [vision.image_size] * 2
+    pixels = torch.randn(2, 3, *size, generator=generator)
+    features = tree_leaves(used_features(model.get_image_features(pixels)))
+    tokens = sum(part.shape[:-1].numel() for part in features if torch.is_tensor(part))
+    return dict(pixel_values=pixels), [tokens // 2] * 2

@@ -253,6 +253,14 @@ def unusual_layer_types(config: "PretrainedConfig | None") -> list[str]:
     return sorted(set(getattr(config, "layer_types", None) or ()) - _PLAIN_LAYERS)
 
 
+def layer_kinds(backbone: "PreTrainedModel") -> list[str]:
+    """As its config names them, and "moe" if it has experts."""
+    keys = ("layer_types", "layers_block_type", "attn_layers")
+    named = next(filter(None, (getattr(backbone.config, key, None) for key in keys)), None)
+    kinds = set(named or ["attention" if attention_layers(backbone) else "recurrent"])
+    return sorted(kinds | ({"moe"} if any(map(holds_a_router, backbone.children())) else set()))
+
+
 def layers_of_type(backbone: "PreTrainedModel", kind: str) -> list[nn.Module]:
     """The decoder layers that config.layer_types gives this type. Empty if they are not in one list."""
     kinds = backbone.config.layer_types

@@ -25,7 +25,8 @@ VOCABULARY = 160
 FIRST_WORD = 64
 
 _DEPTH = re.compile(r"(num|n)_(hidden_|decoder_|encoder_)?(layers?|blocks)|(de|en)coder_layers|depth")
-_HIDDEN = re.compile(r"hidden_size|n_embd|d_model|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim|dim")
+_HIDDEN = re.compile(r"hidden_size|n_embd|d_model|embed_dim|emb_dim|embedding_(size|dim)|word_embed_proj_dim|dim"
+                     r"|adapter_in(_dim|put_size)")
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "decoder_attention_heads")
 _HEAD_WIDTH = re.compile(r"head_dim|head_size|kv_channels|d_head|attention_head_dim")
 _ANY_WIDTH = re.compile(r"hidden_size|d_model|(dim|width|channels)$")
@@ -36,9 +37,13 @@ _AT_MOST = {
     r"vocab(_size|$)": VOCABULARY,
     r"(moe|expert).*(intermediate|hidden|dim)|^mamba_n_heads$|d_state|state_size|chunk_size": 8,
     r"intermediate|ffn_(dim|hidden)|d_ff|dff|n_inner|d_inner|mlp_dim|ff_dim|feed_forward_size": 32,
-    r"lora_rank|hidden_size_per_layer_input|^linear_(key|value)_head_dim$": 16,
+    r"lora_rank|hidden_size_per_layer_input|^(linear|kda)_(key_|value_)?head_dim$|^mamba_head_dim$": 16,
     r"(sliding|attention)_window(_size)?$|^window_size$|^local_attention$": 6,
-    r"^floor_scale$": 4,
+    r"^floor_scale$|^index_(block_size|compression)$": 4,
+    r"^index_topk$|^indexer_budget$|^block_size$|compressed_attention$|rel_extent$|^keep_window_size$": 8,
+    r"^index_pool_size$|^image_size$": 16,
+    r"^patch_size$": 4,
+    r"^index_(topk_blocks|num_local_tokens|num_sink_tokens)$": 2,
     r"^num_kv_shared_layers$": 2,
     r"^first_k_dense_replace$|^num_dense_layers$|^max_window_layers$": 1,
 }
@@ -56,7 +61,7 @@ def narrowed(config: "PretrainedConfig", head_width: int) -> Iterator[dict]:
         start = copy.deepcopy(values)
         if way == "keep proportions":
             _divide_widths(start)
-        if (result := _narrowed(start, way, head_width, {})) not in seen:
+        if (result := _with_fitting_towers(_narrowed(start, way, head_width, {}), values)) not in seen:
             seen.append(result)
             yield result
 
@@ -64,6 +69,11 @@ def narrowed(config: "PretrainedConfig", head_width: int) -> Iterator[dict]:
 def in_dtype(dtype: torch.dtype | str) -> dict:
     """The keyword with which from_pretrained loads a model in that dtype."""
     return {"torch_dtype" if importlib.metadata.version("transformers").startswith("4.") else "dtype": dtype}
+
+
+def limit_experts(config: "PretrainedConfig", most: int) -> None:
+    values = vars(config)
+    values.update({key: min(values[key], most) for key in _EXPERTS if _is_count(values.get(key))})
 
 
 def choose_all_experts(config: "PretrainedConfig") -> bool:
@@ -102,6 +112,8 @@ def first_layers(values: dict, count: int) -> dict:
         if isinstance(value, (list, tuple, str)) and len(value) in depths and (not isinstance(value, str)
                                                                                or "pattern" in str(key)):
             return value[:count]
+        if key == "deepstack_visual_indexes" and isinstance(value, (list, tuple)):
+            return list(range(min(len(value), count)))
         if isinstance(value, list) and "layer" in str(key) and all(map(_is_count, value)):
             return [index for index in value if index < count]
         return value
@@ -130,12 +142,26 @@ def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) 
     if _is_count(values.get("mamba_d_head")) and "mamba_expand" in values:
         inner = values.get("mamba_d_ssm") or values["mamba_expand"] * values["hidden_size"]
         values["mamba_d_head"] = inner // values["mamba_n_heads"]
+    if values.get("axial_pos_embds_dim"):
+        values["axial_pos_embds_dim"] = [values["hidden_size"] // 2] * 2
     _shorten_context(values)
     values.update({
         key: new
         for key, new in dict(use_cache=False, dtype="float32", torch_dtype="float32").items() if key in values
     })
     return values
+
+
+def _with_fitting_towers(narrow: dict, wide: dict) -> dict:
+    """What a tower or its projector hands to the text model stays as wide as that."""
+    before, after = ((values.get("text_config") or {}).get("hidden_size") for values in (wide, narrow))
+    for part in (narrow, *(narrow[key] for key in narrow if key != "text_config" and isinstance(narrow[key], dict))):
+        part.update({
+            key: after
+            for key, value in part.items()
+            if after and (key == "out_hidden_size" or (value == before and _ANY_WIDTH.search(str(key))))
+        })
+    return narrow
 
 
 def _divide_widths(values: dict) -> None:

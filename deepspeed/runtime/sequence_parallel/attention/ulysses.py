@@ -41,7 +41,7 @@ class HeadExchange:
         self.query_heads, self._queries_per_key = query_heads, query_heads // key_heads
         self._heads_per_rank = -(-query_heads // self._size)
         # The longest run of queries on a rank that always shares one key head.
-        self.queries_per_key = math.gcd(self._heads_per_rank, self._queries_per_key)
+        self.queries_per_key = math.gcd(self._heads_per_rank, self._queries_per_key if key_heads > 1 else 0)
 
     def scatter_heads(self, *tensors: torch.Tensor) -> list:
         """From B H s D, with as many heads as the queries or the keys have, to B h S D, in one all-to-all."""

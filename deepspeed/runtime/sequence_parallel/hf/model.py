@@ -30,6 +30,7 @@ from ..data.tags import BatchTag, tag_in
 from ..loss.token_mean import weighted
 from ..memory.optimizations import MemoryOptimizations
 from . import fullgraph, refusals
+from .adapters.gathered import is_gathered
 from .adapters.installed import ModelAdapters
 from .dispatcher import DISPATCHER
 from .forward_guard import ForwardGuard
@@ -159,6 +160,12 @@ class SequenceParallelModel:
         implementation = hf_attention.implementation(config)
         DISPATCHER.acquire(self._token, implementation, config.model_type if self._adapters.has_mixers else None,
                            self._adapters.sliced_attention if implementation == "eager" else ())
+
+    def gathered_parts(self) -> list[str]:
+        """The classes of the layers that run on whole documents, or "backbone" if all do."""
+        if self._adapters.gathers_backbone:
+            return ["backbone"]
+        return sorted({type(module).__name__ for module in self._adapters.in_mixers if is_gathered(module)})
 
     def recomputes_adapted_layers(self) -> bool:
         """Whether backward will run a layer that has an adapter again."""

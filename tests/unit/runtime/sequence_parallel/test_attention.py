@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.data import documents
 from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from deepspeed.verify.documents import each_document_alone
 from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, device, engine_config, engine_step, model_loss, packed_batch, padded_batch,
                          plain_step, random_batch, tiny_config, tiny_model)
@@ -66,6 +67,11 @@ def build(name):
     return tiny_model(kind, **sizes)
 
 
+def oracle_for(model, data):
+    """Plain transformers takes the temperature from a token's place in the packed sample."""
+    return each_document_alone if "temperature" in model and "packed" in data else model_loss
+
+
 def check(make_model, batch, script=scripts.through_the_block, oracle=model_loss, stage=0, **config):
     """What attention sees is the same at each stage, and stage 0 takes a third of the time."""
     want = plain_step(make_model(), [batch], oracle)
@@ -82,12 +88,12 @@ class TestModels(DistributedTest):
     @pytest.mark.parametrize("data", BATCHES)
     @pytest.mark.parametrize("model", MODELS)
     def test_the_block(self, model, data):
-        check(lambda: build(model), BATCHES[data](), stage=3 if data == "packed" else 0)
+        check(lambda: build(model), BATCHES[data](), oracle=oracle_for(model, data), stage=3 if data == "packed" else 0)
 
     @pytest.mark.parametrize("data", ["packed", "padded", "odd"])
     @pytest.mark.parametrize("model", MODELS)
     def test_the_adapter(self, model, data):
-        check(lambda: build(model), BATCHES[data](), scripts.through_the_adapter)
+        check(lambda: build(model), BATCHES[data](), scripts.through_the_adapter, oracle_for(model, data))
 
     @pytest.mark.parametrize("data", ["packed", "padded"])
     @pytest.mark.parametrize("model", ["window", "long rope", "router loss"])
@@ -102,7 +108,6 @@ class TestModels(DistributedTest):
     @pytest.mark.parametrize("model", ["full", "window", "chunks and temperature"])
     def test_packed_and_padded_with_a_cache(self, model):
         """transformers itself lets such documents see each other, so the oracle runs them one by one."""
-        sizes = dict(attn_temperature_tuning=False) if "chunks" in model else {}
         batch = packed_batch(0, [3, 8, 9, 4])
         batch["attention_mask"] = torch.tensor([[0] * 3 + [1] * 17 + [0] * 4], device=device())
         batch["labels"].masked_fill_(batch["attention_mask"] == 0, -100)
@@ -112,7 +117,7 @@ class TestModels(DistributedTest):
             return (7 * model(first, labels=first).loss + 8 * model(second, labels=second).loss) / 15
 
         kind, others = MODELS[model]
-        check(lambda: tiny_model(kind, **others, **sizes, use_cache=True), batch, oracle=one_by_one)
+        check(lambda: tiny_model(kind, **others, use_cache=True), batch, oracle=one_by_one)
 
     @pytest.mark.parametrize("masked, use_cache", [(False, False), (True, False), (False, True)])
     @pytest.mark.parametrize("length", [23, 24])

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.hf_internals.names import is_pretrained_model
 from deepspeed.utils.method_patching import MethodPatch, call_original
 from deepspeed.utils.patching import Handle
 
@@ -23,7 +24,8 @@ class EmbeddedMedia:
     mixes_tokens = False
 
     def matches(self, module: nn.Module) -> bool:
-        return "input_ids" in models.forward_parameters(module) and any(map(models.is_tower, module.modules()))
+        return (not is_pretrained_model(module) and "input_ids" in models.forward_parameters(module)
+                and any(map(models.is_tower, module.modules())))
 
     def install(self, module: nn.Module) -> Handle:
         # Not wrap_forward, which would gather the towers' weights for a batch of text too.

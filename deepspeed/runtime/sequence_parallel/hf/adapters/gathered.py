@@ -4,6 +4,7 @@
 """Any token mixer that has no adapter of its own: each rank runs it on the whole documents that reach its slice."""
 
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ from ..mask import SequenceMask
 from .layer_call import LayerCall, counts_of, part_of
 from .wrapping import wrap_forward
 
+_gathered: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
 
 class GatheredLayer:
     """For `modules`, which take and give tensors of the shape (B, s, ...)."""
@@ -35,6 +38,11 @@ class GatheredLayer:
         return wrap_forward(module, functools.partial(on_whole_documents, module))
 
 
+def is_gathered(module: nn.Module) -> bool:
+    """Whether it has run on more than its slice. Some layers are found to need that only in their first forward."""
+    return module in _gathered
+
+
 def on_whole_documents(module: nn.Module, context: SequenceContext, forward: Callable, /, *args: object,
                        **kwargs: object) -> Any:
     """An `on_slice` for `wrap_forward`. Results that are not per token, such as a final state, come back as None."""
@@ -44,6 +52,7 @@ def on_whole_documents(module: nn.Module, context: SequenceContext, forward: Cal
         raise ValueError(f"{name} mixes tokens, but takes no tensor of the shape (batch size, tokens, ...). Register "
                          "a LayerAdapter for it.")
     if context.layout.size > 1:
+        _gathered.add(module)
         warn_once(f"{name} mixes tokens in a way that no adapter slices, so each rank runs it on whole documents. "
                   "That is exact, but its memory does not fall with the sequence-parallel size. To slice it, register "
                   "a LayerAdapter.")

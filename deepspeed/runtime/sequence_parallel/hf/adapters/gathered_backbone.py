@@ -51,7 +51,14 @@ def _on_whole_documents(backbone: Any, context: SequenceContext, forward: Callab
         warn_once(f"{name} makes its masks or positions in a way that cannot be sliced, so each rank runs its layers "
                   "on whole documents. That is exact, but only the memory of the head and the loss falls with the "
                   "sequence-parallel size, unless the documents are shorter than a slice.")
-    tokens_NL, valid_NL, own_Bs = (tensor.to(context.position_ids.device) for tensor in _documents_as_rows(context))
+    layers = models.attention_layers(backbone).values()
+    # Some take all padding to be on the left, and these need not be told about any on the right.
+    is_causal = bool(layers) and all(getattr(layer, "is_causal", False) for layer in layers)
+    if layers and not is_causal and "attention_mask" not in parameters and _has_unequal_documents(context):
+        raise ValueError(f"{name} takes no attention_mask, so it cannot keep documents apart from padding. Give it "
+                         "samples of one length, each a single document.")
+    tokens_NL, valid_NL, own_Bs = (tensor.to(context.position_ids.device)
+                                   for tensor in _documents_as_rows(context, hides_filling=not is_causal))
     batch_size, call = len(own_Bs), LayerCall(context, forward, (), {})
     for key in inputs.keys() & {"attention_mask", "position_ids", "shift_labels"}:
         del inputs[key]
@@ -80,7 +87,13 @@ def _on_whole_documents(backbone: Any, context: SequenceContext, forward: Callab
 
 
 @on_the_host
-def _documents_as_rows(context: SequenceContext) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _has_unequal_documents(context: SequenceContext) -> bool:
+    counts = context.attention_mask.flatten().split(context.cu_seqlens.diff().tolist())
+    return len({int(valid.sum()) for valid in counts}) > 1
+
+
+@on_the_host
+def _documents_as_rows(context: SequenceContext, *, hides_filling: bool) -> tuple[torch.Tensor, ...]:
     """(N, L) places among the B * S tokens, which of them are real, and the slice's (B, s) places among the N * L."""
     segments, valid_BS = own_segments(context), context.attention_mask
     documents = [one for one in segments if one.of(valid_BS).any()] or segments[:1]
@@ -88,7 +101,7 @@ def _documents_as_rows(context: SequenceContext) -> tuple[torch.Tensor, torch.Te
     lengths_N1 = torch.tensor([[one.stop - one.start] for one in documents])
     index_L = torch.arange(int(lengths_N1.max()))
     tokens_NL = first_N1 + index_L.minimum(lengths_N1 - 1)
-    valid_NL = (index_L < lengths_N1) & (valid_BS.flatten()[tokens_NL] | (index_L == 0))
+    valid_NL = torch.where(index_L < lengths_N1, valid_BS.flatten()[tokens_NL], not hides_filling) | (index_L == 0)
     rows, own = {(one.samples.start, one.start): row for row, one in enumerate(documents)}, []
     for one in segments:
         places = torch.arange(one.stop - one.start)[in_slice(context, one)]

@@ -69,9 +69,10 @@ class ModelAdapters:
         mixers = self._match_mixers(layers)
         self.gathers_backbone = any(module is backbone for _, module in mixers)
         self.on_layers = [
-            match for adapter in self._adapters if not mixes_tokens(adapter)
+            match for adapter in self._adapters
+            if not mixes_tokens(adapter) and (self._has_slices or not getattr(adapter, "needs_slices", True))
             for match in _outermost_matches([adapter], layers)
-        ] * self._has_slices + mixers
+        ] + mixers
         self.on_models *= self._has_slices
         if self.gathers_backbone:
             self.on_layers, self.on_models, mixers = [], mixers + self.on_models, []
