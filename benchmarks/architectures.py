@@ -40,6 +40,8 @@ _INDEXER = dict(indexer_n_heads=4,
                 indexer_budget=16,
                 indexer_compress_ratio=4)
 _WINDOWS = dict(layer_types=["full_attention", "sliding_attention"], sliding_window=4096)
+_AXES = dict(
+    rope_parameters=dict(rope_type="default", rope_theta=1e4, partial_rotary_factor=1.0, mrope_section=[16, 24, 24]))
 # What else their defaults lack, or leave out.
 MISSING: dict[str, dict] = {
     "cohere_compass_text":
@@ -54,6 +56,8 @@ MISSING: dict[str, dict] = {
     dict(_INDEXER, ple_layer_ids=[1], eos_token_id=2),
     "qwen4_moe_text":
     dict(ple_layer_ids=[1], eos_token_id=2),
+    **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "qwen2_vl_text", "qwen2_5_vl_text"), _AXES),
+    **dict.fromkeys(("glm46v", "glmga"), dict(text_config=_AXES)),
     "reformer":
     dict(axial_pos_embds=False, hash_seed=0),
     "bamba":
@@ -65,7 +69,8 @@ MISSING: dict[str, dict] = {
     "minimax_m3_vl_text":
     dict(layer_types=["indexed_attention", "full_attention"] * 30),
     "deepseek_v4":
-    dict(num_hidden_layers=3, mlp_layer_types=["hash_moe", "moe", "moe"],
+    dict(num_hidden_layers=3,
+         mlp_layer_types=["hash_moe", "moe", "moe"],
          layer_types=["compressed_sparse_attention", "heavily_compressed_attention", "sliding_attention"]),
     "zaya":
     dict(layer_types=["hybrid", "hybrid_sliding"] * 20, sliding_window=4096),
@@ -73,7 +78,8 @@ MISSING: dict[str, dict] = {
     dict(enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=8),
     "lfm2":
     dict(layer_types=["conv", "full_attention"] * 16),
-    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"), dict(use_sliding_window=True, num_hidden_layers=2, max_window_layers=1)),
+    **dict.fromkeys(("qwen2", "qwen2_moe", "qwen3"),
+                    dict(use_sliding_window=True, num_hidden_layers=2, max_window_layers=1)),
     **dict.fromkeys(("dots1", "laguna", "mellum", "ministral", "smollm3"), dict(_WINDOWS, num_hidden_layers=2)),
     "xmod":
     dict(default_language="en_XX"),
@@ -136,7 +142,10 @@ def default_config(model_type: str) -> transformers.PretrainedConfig:
     kind = transformers.CONFIG_MAPPING[model_type]
     values = copy.deepcopy(MISSING.get(model_type, {}))
     if (text := kind.sub_configs.get("text_config")) is not None and "text_config" not in values:
-        values |= {"text_config": copy.deepcopy(MISSING[name]) for name in [getattr(text, "model_type", "")] if name in MISSING}
+        values |= {
+            "text_config": copy.deepcopy(MISSING[name])
+            for name in [getattr(text, "model_type", "")] if name in MISSING
+        }
     config = kind(**values)
     for part in (config, config.get_text_config()):
         vars(part).update({key: value for key, value in SWITCHES.items() if key in vars(part)})

@@ -50,11 +50,13 @@ def measure(layer: str, length: int, path: Path) -> None:
     transformers.logging.set_verbosity_error()
     torch.manual_seed(0)
     model_type, values = LAYERS[layer]
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **SIZES | values))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(model_type, **SIZES | values))
     config = {"train_micro_batch_size_per_gpu": 1, "sequence_parallel": {"size": dist.get_world_size()}}
     engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters(), 0), config=config)[0]
     ids, positions = torch.randint(3, 64, (1, length)), torch.cat((torch.arange(length - 64), torch.arange(64)))[None]
-    for batch in engine.shard_loader([dict(input_ids=ids, labels=ids, position_ids=positions)] * 2 * (dist.get_rank() == 0)):
+    for batch in engine.shard_loader([dict(input_ids=ids, labels=ids, position_ids=positions)] * 2 *
+                                     (dist.get_rank() == 0)):
         peak = PeakMemory()
         engine.backward(engine(**batch).loss)
         peak.write_worst(path)

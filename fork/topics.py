@@ -98,12 +98,13 @@ TOPICS = [
         cause="""The wrapper replaces transformers' attention for the whole process, drops the mask, and knows only its
             own slice. The loader counts no labels, and tiles run backward outside the caller's graph.""",
         fix="""A SequenceContext tells each layer of one model about the whole sequence. An AttentionStrategy exchanges
-            the tokens, and LayerAdapters make other layers exact. A model that cannot be exact is refused by name.
+            the tokens, and LayerAdapters make other layers exact, such as convolutions, scans and indexers.
+            Any other mixer runs on whole documents. A model that cannot be exact is refused by name.
             The config block {"size": N} sets it up, and engine.shard_loader slices and weights the batches.
             Trainer, TRL and accelerate give whole batches, and get results that stand for the whole sequence.""",
         needs=["loss", "zero"],
         files=f"""{SP}/ deepspeed/sequence/ {HF}/attention.py {HF}/checkpointing.py {HF}/loaders.py {HF}/models.py
-            {HF}/callers.py docs/trainer.md
+            {HF}/callers.py {HF}/code.py {HF}/media.py {HF}/mixers.py docs/trainer.md
             deepspeed/utils/method_patching.py deepspeed/utils/moved.py tests/unit/utils/test_moved.py
             docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md {T}/sequence_parallel/
             {T}/saving/test_export.py {T}/saving/test_qlora.py {T}/saving/test_waiting.py

@@ -69,7 +69,8 @@ def _of_sequences(batch: Batch, config: PretrainedConfig, generator: torch.Gener
     """With a label for each sample. The head finds the last token by the padding's id."""
     padding = batch.get("attention_mask", torch.ones_like(batch["input_ids"])) == 0
     return dict(batch,
-                input_ids=batch["input_ids"].masked_fill(padding, models.text_config(config).pad_token_id),
+                input_ids=batch["input_ids"].masked_fill(padding,
+                                                         models.text_config(config).pad_token_id),
                 labels=torch.randint(config.num_labels, (2, ), generator=generator)
                 if config.num_labels > 1 else torch.randn(2, generator=generator))
 

@@ -88,7 +88,8 @@ class _Comparison:
         """Also finds the mode in which the model is not random."""
         (batch, *_), trial = self._batches(model, "plain"), self._trial
         trial.frozen = [
-            name for name, param in trial.loader.new(model.config, "meta").named_parameters() if not param.requires_grad
+            name for name, param in trial.loader.new(model.config, "meta").named_parameters()
+            if not param.requires_grad
         ]
         for trial.training in (True, False):
             first, second = (model_loss(trial.prepare(model), batch) for _ in range(2))

@@ -83,8 +83,8 @@ class Report:
         lines = [f"{self.model_type}: {settings}{self.ranks} ranks on {self.backend}"]
         lines += [f"Small model: {self.small_model}"] * bool(self.small_model)
         lines += [f"Kinds of layer: {', '.join(self.layer_kinds)}"] * bool(self.layer_kinds)
-        lines += [f"Not sliced, so its memory does not fall with the SP size: {', '.join(self.gathered)}"
-                  ] * bool(self.gathered)
+        lines += [f"Not sliced, so its memory does not fall with the SP size: {', '.join(self.gathered)}"] * bool(
+            self.gathered)
         lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), ""]
         lines += dict.fromkeys(check.traceback or check.reason for check in self.checks if check.reason)
         if self.parameters is not None:

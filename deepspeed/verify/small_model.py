@@ -41,7 +41,8 @@ class ModelLoader:
         if has_own_code:
             return cls("AutoModelForCausalLM", trust_remote_code)
         named = " ".join(getattr(config, "architectures", None) or ())
-        if "ForSequenceClassification" in named and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        if "ForSequenceClassification" in named and type(
+                config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             return cls("AutoModelForSequenceClassification")
         if "ForConditionalGeneration" in named and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             return cls("AutoModelForImageTextToText")
@@ -115,8 +116,8 @@ def describe_error(error: BaseException) -> str:
 
 
 def _fewest_layers(config_class: type, values: dict, loader: ModelLoader) -> PretrainedConfig:
-    if loader.auto_class.endswith("Classification") and (text := values.get("text_config") or values).get(
-            "pad_token_id") is None:
+    if loader.auto_class.endswith("Classification") and (text := values.get("text_config")
+                                                         or values).get("pad_token_id") is None:
         text["pad_token_id"] = 0
     wanted = _layer_kinds(loader.new(config_class(**copy.deepcopy(values)), "meta"))
     depth = small_configs.depth_of(values)

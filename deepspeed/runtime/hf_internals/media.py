@@ -106,9 +106,17 @@ def made_up_images(path: list["PreTrainedModel"], generator: torch.Generator) ->
         grid_N3 = torch.tensor([[1, 2 * side, 2 * side], [1, 2 * side, 3 * side]])
         width = channels * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
         patches_PF = torch.randn(int(grid_N3.prod(1).sum()), width, generator=generator)
-        return dict(pixel_values=patches_PF, image_grid_thw=grid_N3), [4, 6]
+        features = used_features(model.get_image_features(patches_PF, grid_N3))[0]
+        return dict(pixel_values=patches_PF, image_grid_thw=grid_N3), list(map(len, features))
     size = vision.image_size if isinstance(vision.image_size, (list, tuple)) else [vision.image_size] * 2
     pixels = torch.randn(2, 3, *size, generator=generator)
-    features = tree_leaves(used_features(model.get_image_features(pixels)))
+    parameters = inspect.signature(model.get_image_features).parameters
+    images = dict(pixel_values=pixels)
+    if "pixel_attention_mask" in parameters:
+        # Each sample has a list of images.
+        images = dict(pixel_values=pixels[None], pixel_attention_mask=torch.ones(1, 2, *size, dtype=torch.bool))
+    elif "image_sizes" in parameters and parameters["image_sizes"].default is inspect.Parameter.empty:
+        images["image_sizes"] = torch.tensor([size] * 2)
+    features = tree_leaves(used_features(model.get_image_features(**images)))
     tokens = sum(part.shape[:-1].numel() for part in features if torch.is_tensor(part))
-    return dict(pixel_values=pixels), [tokens // 2] * 2
+    return images, [tokens // 2] * 2

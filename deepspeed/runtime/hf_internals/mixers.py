@@ -61,8 +61,8 @@ def convolutions_and_rnns(backbone: nn.Module) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in models.text_modules(backbone).items()
-        if isinstance(module, (nn.RNNBase, nn.RNNCellBase)) or (isinstance(module, nn.Conv1d)
-                                                                and module.kernel_size != (1, ))
+        if isinstance(module, (nn.RNNBase,
+                               nn.RNNCellBase)) or (isinstance(module, nn.Conv1d) and module.kernel_size != (1, ))
     }
 
 

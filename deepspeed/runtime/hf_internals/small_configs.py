@@ -39,10 +39,9 @@ _AT_MOST = {
     r"intermediate|ffn_(dim|hidden)|d_ff|dff|n_inner|d_inner|mlp_dim|ff_dim|feed_forward_size": 32,
     r"lora_rank|hidden_size_per_layer_input|^(linear|kda)_(key_|value_)?head_dim$|^mamba_head_dim$": 16,
     r"(sliding|attention)_window(_size)?$|^window_size$|^local_attention$": 6,
-    r"^floor_scale$|^index_(block_size|compression)$": 4,
+    r"^floor_scale$|^index_(block_size|compression|kpool)$|^mm_tokens_per_image$": 4,
     r"^index_topk$|^indexer_budget$|^block_size$|compressed_attention$|rel_extent$|^keep_window_size$": 8,
-    r"^index_pool_size$|^image_size$": 16,
-    r"^patch_size$": 4,
+    r"^index_pool_size$": 16,
     r"^index_(topk_blocks|num_local_tokens|num_sink_tokens)$": 2,
     r"^num_kv_shared_layers$": 2,
     r"^first_k_dense_replace$|^num_dense_layers$|^max_window_layers$": 1,
@@ -142,6 +141,7 @@ def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) 
     if _is_count(values.get("mamba_d_head")) and "mamba_expand" in values:
         inner = values.get("mamba_d_ssm") or values["mamba_expand"] * values["hidden_size"]
         values["mamba_d_head"] = inner // values["mamba_n_heads"]
+    _shrink_images(values)
     if values.get("axial_pos_embds_dim"):
         values["axial_pos_embds_dim"] = [values["hidden_size"] // 2] * 2
     _shorten_context(values)
@@ -150,6 +150,16 @@ def _narrowed(values: dict, way: str, head_width: int, special: dict[int, int]) 
         for key, new in dict(use_cache=False, dtype="float32", torch_dtype="float32").items() if key in values
     })
     return values
+
+
+def _shrink_images(values: dict) -> None:
+    if not _is_count(patch := values.get("patch_size")):
+        return
+    if "image_size" in values:
+        values["image_size"] = _at_most(values["image_size"], 4 * patch)
+    if "window_size" in values and "spatial_merge_size" in values:
+        # Such a window is given in pixels.
+        values["window_size"] = 2 * patch * values["spatial_merge_size"]
 
 
 def _with_fitting_towers(narrow: dict, wide: dict) -> dict:

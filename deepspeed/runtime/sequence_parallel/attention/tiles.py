@@ -45,8 +45,14 @@ class TiledAttention:
         has_bands: False if the calls will choose keys, so that no tiles can share a mask.
     """
 
-    def __init__(self, start_BS: torch.Tensor, stop_BS: torch.Tensor, valid_BS: torch.Tensor, device: torch.device, *,
-                 needs_mask: bool, has_bands: bool = True) -> None:
+    def __init__(self,
+                 start_BS: torch.Tensor,
+                 stop_BS: torch.Tensor,
+                 valid_BS: torch.Tensor,
+                 device: torch.device,
+                 *,
+                 needs_mask: bool,
+                 has_bands: bool = True) -> None:
         samples = list(zip(start_BS, stop_BS, valid_BS, strict=True))
         if all(torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in (start_BS, stop_BS, valid_BS)):
             samples = samples[:1]
@@ -59,7 +65,11 @@ class TiledAttention:
         if Kind.MASKED in kinds:
             self._rule = [tensor.to(device, non_blocking=True) for tensor in (start_BS, stop_BS, valid_BS)]
 
-    def __call__(self, kernel: Kernel, qkv_BhSD: list[torch.Tensor], *, additive: bool,
+    def __call__(self,
+                 kernel: Kernel,
+                 qkv_BhSD: list[torch.Tensor],
+                 *,
+                 additive: bool,
                  chosen_BSK: torch.Tensor | None = None) -> torch.Tensor:
         """The output, as B S h D.
 

@@ -74,8 +74,8 @@ def context_of_one_rank(inputs: dict, *, gaps_split: bool) -> SequenceContext | 
 
 
 @on_the_host
-def make_context(group: ProcessGroup | None, position_ids: torch.Tensor, positions_BS: torch.Tensor, valid_BS: torch.Tensor,
-                 marked_BS: torch.Tensor, *, gaps_split: bool) -> SequenceContext:
+def make_context(group: ProcessGroup | None, position_ids: torch.Tensor, positions_BS: torch.Tensor,
+                 valid_BS: torch.Tensor, marked_BS: torch.Tensor, *, gaps_split: bool) -> SequenceContext:
     """A document starts where the batch marks one, or where the positions start again.
 
     Args:

@@ -48,7 +48,10 @@ class AttentionDispatcher:
         self._handles = Handles()
         self._seen_configs = WeakIdKeyDictionary()
 
-    def acquire(self, user: object, implementation: str | None, type_with_mixers: str | None = None,
+    def acquire(self,
+                user: object,
+                implementation: str | None,
+                type_with_mixers: str | None = None,
                 eager_layers: Iterable[nn.Module] = ()) -> None:
         """Intercept an implementation, at least until `release(user)`. `user` is any token.
 

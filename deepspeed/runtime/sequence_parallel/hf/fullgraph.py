@@ -103,7 +103,8 @@ def _facts(backbone: "PreTrainedModel") -> tuple[str | None, int, str]:
     kind = hf_attention.mask_kind(implementation)
     problems = {
         f"{implementation} attention": kind in ("additive", None) or not hf_attention.is_registered(implementation),
-        "attention that bypasses transformers' registry": not layers or not all(map(models.keeps_to_the_registry, layers)),
+        "attention that bypasses transformers' registry": not layers
+        or not all(map(models.keeps_to_the_registry, layers)),
         "attention sinks under sdpa": kind == "sdpa" and any(hasattr(layer, "sinks") for layer in layers),
         "a router loss": getattr(config, "output_router_logits", False),
     }

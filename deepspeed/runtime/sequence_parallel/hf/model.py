@@ -245,7 +245,12 @@ class SequenceParallelModel:
             return call.finish(head(part, forward, (), whole, whole), weight)
 
     @torch.compiler.disable(recursive=False)
-    def _call_adapted(self, part: "PreTrainedModel", forward: Callable, inputs: dict, *, is_on_all_ranks: bool = True) -> Any:
+    def _call_adapted(self,
+                      part: "PreTrainedModel",
+                      forward: Callable,
+                      inputs: dict,
+                      *,
+                      is_on_all_ranks: bool = True) -> Any:
         group = self.settings.group
         with self._towers.in_forward(1 if group is None else group.size(), is_on_all_ranks=is_on_all_ranks):
             adapted_forward, adapters = self._adapters.for_call(part, forward)

@@ -21,7 +21,7 @@ def with_own_numbering(context: SequenceContext, backbone: nn.Module, inputs: di
     documents = ids_BS.view(1, -1).split(context.cu_seqlens.diff().tolist(), dim=1)
     positions_BS = torch.cat(list(map(number, documents)), dim=1).view_as(ids_BS)
     # The loader's padding has another id than the model's, and must not count past the last position.
-    positions_BS = positions_BS.minimum(positions_BS[context.attention_mask.to(ids_BS.device)].max()
-                                        ) if context.attention_mask.any() else positions_BS
+    positions_BS = positions_BS.minimum(positions_BS[context.attention_mask.to(
+        ids_BS.device)].max()) if context.attention_mask.any() else positions_BS
     inputs["position_ids"] = context.slice(positions_BS)
     return replace(context, position_ids=positions_BS, has_own_positions=True)

@@ -78,9 +78,8 @@ def refuse_unfit_output(model: "PreTrainedModel", output: object, *, may_pool_a_
     if not isinstance(output, Mapping):
         return
     if getattr(output.get("logits"), "ndim", None) == 2:
-        problem = (
-            f"{type(model).__name__} gives one result for a whole sequence, and takes it from each slice. Pool "
-            "its backbone's hidden states with deepspeed.sequence_parallel_pool, or train it under Trainer.")
+        problem = (f"{type(model).__name__} gives one result for a whole sequence, and takes it from each slice. Pool "
+                   "its backbone's hidden states with deepspeed.sequence_parallel_pool, or train it under Trainer.")
         if not may_pool_a_slice:
             raise ValueError(problem)
         log_dist_once(problem, ranks=[0], level=logging.WARNING)

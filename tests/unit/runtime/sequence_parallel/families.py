@@ -90,8 +90,8 @@ def batches():
 
 def assert_same_gradients(got, want):
     """Some, as those of a key's bias, are zero but for rounding."""
-    error, name = max((error, name)
-                      for name, error in oracle.relative_errors(got.update, want.update, floor=oracle.FLOOR).items())
+    error, name = max(
+        (error, name) for name, error in oracle.relative_errors(got.update, want.update, floor=oracle.FLOOR).items())
     assert error < oracle.TOLERANCE, f"The update of {name} has relative error {error:.1e}."
 
 

@@ -88,7 +88,10 @@ class TestModels(DistributedTest):
     @pytest.mark.parametrize("data", BATCHES)
     @pytest.mark.parametrize("model", MODELS)
     def test_the_block(self, model, data):
-        check(lambda: build(model), BATCHES[data](), oracle=oracle_for(model, data), stage=3 if data == "packed" else 0)
+        check(lambda: build(model),
+              BATCHES[data](),
+              oracle=oracle_for(model, data),
+              stage=3 if data == "packed" else 0)
 
     @pytest.mark.parametrize("data", ["packed", "padded", "odd"])
     @pytest.mark.parametrize("model", MODELS)

@@ -47,7 +47,8 @@ def media_batch(*rows):
     batch = dict(input_ids=ids, labels=ids.masked_fill(kinds > 0, -100), mm_token_type_ids=kinds)
     images = [[1, 2, 2 * len(run)] for row in rows for run in row.split(".") if "i" in run]
     videos = [[2, 2, 4]] * "".join(rows).count("vv.vv")
-    for patches, key, grid in (("pixel_values", "image_grid_thw", images), ("pixel_values_videos", "video_grid_thw", videos)):
+    for patches, key, grid in (("pixel_values", "image_grid_thw", images), ("pixel_values_videos", "video_grid_thw",
+                                                                            videos)):
         if grid:
             batch[key] = torch.tensor(grid)
             batch[patches] = torch.randn(int(batch[key].prod(1).sum()), 24, generator=generator)

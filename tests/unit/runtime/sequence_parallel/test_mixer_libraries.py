@@ -33,7 +33,8 @@ def torch_function(function):
 
 
 def by_seq_idx(seq_idx, run, *tensors):
-    assert seq_idx.dtype == torch.int32 and seq_idx.shape == tensors[0].shape[:2] and seq_idx.device == tensors[0].device
+    assert seq_idx.dtype == torch.int32 and seq_idx.shape == tensors[0].shape[:2] and seq_idx.device == tensors[
+        0].device
     rows = []
     for row, numbers in enumerate(seq_idx):
         lengths = numbers.unique_consecutive(return_counts=True)[1].tolist()
@@ -52,7 +53,8 @@ def libraries(file, calls, follows_borders):
         if seq_idx is None or not follows_borders:
             return plain["causal_conv1d_fn"](x, weight, bias, activation)
         assert x.stride(1) == 1
-        return by_seq_idx(seq_idx, lambda part: plain["causal_conv1d_fn"](part.mT, weight, bias, activation).mT, x.mT).mT
+        return by_seq_idx(seq_idx, lambda part: plain["causal_conv1d_fn"](part.mT, weight, bias, activation).mT,
+                          x.mT).mT
 
     def delta_rule(q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False,
                    use_qk_l2norm_in_kernel=False, cu_seqlens=None, **kwargs):  # yapf: disable
@@ -62,7 +64,8 @@ def libraries(file, calls, follows_borders):
         assert cu_seqlens is None or (len(q) == 1 and cu_seqlens.dtype == torch.long and cu_seqlens.device == q.device)
         lengths = cu_seqlens.diff().tolist() if cu_seqlens is not None and follows_borders else q.shape[1]
         documents = zip(*(tensor.split(lengths, 1) for tensor in (q, k, v, g, beta)), strict=True)
-        return torch.cat([rule(*one, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)[0] for one in documents], 1), None
+        return torch.cat([rule(*one, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)[0] for one in documents],
+                         1), None
 
     def mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size, D=None, z=None, dt_bias=None, initial_states=None,
                                   seq_idx=None, cu_seqlens=None, dt_softplus=False, dt_limit=(0.0, float("inf")),

@@ -19,13 +19,13 @@ from deepspeed.runtime.sequence_parallel.hf.adapters import indexed_attention
 from deepspeed.verify.documents import each_document_alone
 from deepspeed.verify.oracle import labelled_tokens
 from unit.common import DistributedTest
-from unit.oracle import (device, engine_config, engine_step, packed_batch, padded_batch, plain_step,
-                         random_batch, tiny_model)
+from unit.oracle import (device, engine_config, engine_step, packed_batch, padded_batch, plain_step, random_batch,
+                         tiny_model)
 from unit.util import TensorsMade, logged_warnings
 
 from . import scripts
-from .families import (FAMILIES, GATHERED, assert_each_alone, assert_loss_of_each_alone, assert_same_gradients, batches,
-                       checkpointed, family, only_real_labels, with_lora_everywhere)
+from .families import (FAMILIES, GATHERED, assert_each_alone, assert_loss_of_each_alone, assert_same_gradients,
+                       batches, checkpointed, family, only_real_labels, with_lora_everywhere)
 
 ONE_OF_EACH = ["qwen3_5_text", "nemotron_h", "jamba", "gpt_oss", "deepseek_v32", "minimax", "bloom"]
 
@@ -56,8 +56,9 @@ class TestFamilies(DistributedTest):
         marks = dict(seq_idx=(batch["position_ids"] == 0).cumsum(1).int() - 1,
                      cu_seq_lens_q=torch.tensor([0, 5, 16, 23], dtype=torch.int32))
         marked = dict(input_ids=batch["input_ids"], labels=batch["labels"], **{key: marks[key]})
-        torch.testing.assert_close(scripts.through_the_block(scripts.block_engine(family(kind, use_cache=True)), marked),
-                                   each_document_alone(family(kind).to(device()), batch))
+        torch.testing.assert_close(
+            scripts.through_the_block(scripts.block_engine(family(kind, use_cache=True)), marked),
+            each_document_alone(family(kind).to(device()), batch))
 
     @pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v32", "minimax"])
     def test_a_hole_in_one_slice_is_as_on_one_device(self, kind):
@@ -94,7 +95,11 @@ class TestFamilies(DistributedTest):
         batch["input_ids"] = batch["input_ids"].clamp(min=2).masked_fill(batch["attention_mask"] == 0, 1)
         batch = only_real_labels(batch)
         del batch["position_ids"]
-        make = functools.partial(tiny_model, "roberta", is_decoder=True, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        make = functools.partial(tiny_model,
+                                 "roberta",
+                                 is_decoder=True,
+                                 hidden_dropout_prob=0,
+                                 attention_probs_dropout_prob=0)
         assert_same_gradients(engine_step(scripts.block_engine(make()), [batch], scripts.through_the_block),
                               plain_step(make(), [batch]))
 
@@ -139,8 +144,9 @@ class TestOneRank(DistributedTest):
     def test_a_mask_of_the_users_own_is_followed(self):
         batch = packed_batch(0, [5, 19])
         batch["attention_mask"] = torch.ones(1, 1, 24, 24, dtype=torch.bool, device=device()).tril()
-        torch.testing.assert_close(scripts.block_engine(tiny_model(), size=1)(**batch).loss,
-                                   tiny_model().to(device())(**batch).loss)
+        torch.testing.assert_close(
+            scripts.block_engine(tiny_model(), size=1)(**batch).loss,
+            tiny_model().to(device())(**batch).loss)
 
 
 class WithMemory(nn.Module):

@@ -68,8 +68,8 @@ def on_whole_documents(module: nn.Module, context: SequenceContext, forward: Cal
         if any(result.shape[:2] != one.of(context.attention_mask).shape
                for result, one in zip(results, segments, strict=True)):
             return None
-        return join_own_parts(context,
-                              [result[:, in_slice(context, one)] for result, one in zip(results, segments, strict=True)])
+        return join_own_parts(
+            context, [result[:, in_slice(context, one)] for result, one in zip(results, segments, strict=True)])
 
     return tree_map(own_part, *outputs)
 

@@ -45,8 +45,9 @@ def _on_whole_documents(backbone: Any, context: SequenceContext, forward: Callab
     name, parameters = type(backbone).__name__, models.forward_parameters(backbone)
     inputs = {**dict(zip(parameters, args, strict=False)), **kwargs}
     if any(isinstance(mask, SequenceMask) and mask.looks_ahead for mask in tree_leaves(inputs.get("attention_mask"))):
-        raise ValueError(f"{name} makes its own masks, but is given one in which image tokens see later ones. Train it "
-                         "on text, or without sequence parallelism.")
+        raise ValueError(
+            f"{name} makes its own masks, but is given one in which image tokens see later ones. Train it "
+            "on text, or without sequence parallelism.")
     if context.layout.size > 1:
         warn_once(f"{name} makes its masks or positions in a way that cannot be sliced, so each rank runs its layers "
                   "on whole documents. That is exact, but only the memory of the head and the loss falls with the "

@@ -45,7 +45,9 @@ class ImageShares:
         """In the place of the model's `method`, with the features of the slice's tokens. A collective."""
         if current_context() is None:
             return method(*args, **kwargs)
-        patches_PF, grid_N3 = args[:2] if len(args) > 1 else (args[0], next(kwargs[key] for key in kwargs if key.endswith("grid_thw")))
+        patches_PF, grid_N3 = args[:2] if len(args) > 1 else (args[0],
+                                                              next(kwargs[key] for key in kwargs
+                                                                   if key.endswith("grid_thw")))
         own = (self._makers_N == self._layout.rank).nonzero()[:, 0].tolist()
         if own:
             items = patches_PF.split(self._patches_N.tolist())

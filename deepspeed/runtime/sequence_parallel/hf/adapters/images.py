@@ -72,11 +72,12 @@ def _prepared(path: list["PreTrainedModel"], context: SequenceContext, inputs: d
     batch_size, length = tokens_of(inputs).shape[:2]
     whole = inputs | {
         key: gather_sequence(value, context.group)
-        for key, value in inputs.items() if key not in (*LABEL_KEYS, "position_ids") and not is_whole_media(key)
-        and is_per_token(value, batch_size, length)
+        for key, value in inputs.items() if key not in
+        (*LABEL_KEYS, "position_ids") and not is_whole_media(key) and is_per_token(value, batch_size, length)
     }
     needs_positions = numbers_itself and not context.has_own_positions
-    if not (numbers_itself and media.GRID_ARGUMENTS.issuperset(given) and (patches := _shared_out(path, context, whole))):
+    if not (numbers_itself and media.GRID_ARGUMENTS.issuperset(given) and
+            (patches := _shared_out(path, context, whole))):
         return whole | {"position_ids": None if needs_positions else context.position_ids}, ExitStack()
     if needs_positions:
         inputs = inputs | {"position_ids": context.slice(media.positions_on_axes(path, whole), -1)}
@@ -114,5 +115,6 @@ def _backbone_forward(path: list["PreTrainedModel"], context: SequenceContext, f
     mask_BS: Any = kwargs.get(media.DEEP_MASK)
     if mask_BS is not None and mask_BS.shape[1] > context.layout.slice_length:
         rows_n = context.slice(mask_BS.flatten().cumsum(0).view_as(mask_BS) - 1)[context.slice(mask_BS)]
-        kwargs[media.DEEP_FEATURES] = tree_map_only(torch.Tensor, lambda rows: rows[rows_n], kwargs[media.DEEP_FEATURES])
+        kwargs[media.DEEP_FEATURES] = tree_map_only(torch.Tensor, lambda rows: rows[rows_n],
+                                                    kwargs[media.DEEP_FEATURES])
     return on_the_slice(path[-1], context, forward, *args, **kwargs)

@@ -82,7 +82,9 @@ class ModelAdapters:
         whole += [part for adapter, part in self.on_models if mixes_tokens(adapter)]
         unsliced = {inner for module in whole for inner in module.modules()}
         # Those whose attention function gets a slice.
-        self.sliced_attention = [layer for layer in models.attention_layers(backbone).values() if layer not in unsliced]
+        self.sliced_attention = [
+            layer for layer in models.attention_layers(backbone).values() if layer not in unsliced
+        ]
 
     def _match_mixers(self, layers: list[nn.Module]) -> list[Match]:
         """One for each token mixer: a second would take the sequence that the first has gathered for a slice."""

@@ -51,7 +51,8 @@ class KernelOnSlice:
 
         def scan(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, g: torch.Tensor, beta: torch.Tensor,
                  **borders: torch.Tensor) -> torch.Tensor:
-            return self._kernel(query, key, value, g=g.flatten(decay_dims - 1), beta=beta[..., 0], **kwargs | borders)[0]
+            return self._kernel(query, key, value, g=g.flatten(decay_dims - 1), beta=beta[..., 0],
+                                **kwargs | borders)[0]
 
         def trial(value: torch.Tensor, **borders: torch.Tensor) -> torch.Tensor:
             query, key, _, g, beta = (_filled(tensor, 1 / 16) for tensor in tensors)

@@ -58,7 +58,8 @@ class _Layer:
                              "seen only its slice. Choose its kernels before deepspeed.initialize.")
         return output
 
-    def _run(self, context: SequenceContext, forward: Callable[[], Any], findings: dict | None) -> tuple[Any, set[str]]:
+    def _run(self, context: SequenceContext, forward: Callable[[], Any],
+             findings: dict | None) -> tuple[Any, set[str]]:
         """The layer's output, and those of its kernels that it has not called."""
         missed = set(self._kernels)
 
