@@ -58,6 +58,8 @@ MISSING: dict[str, dict] = {
     dict(ple_layer_ids=[1], eos_token_id=2),
     **dict.fromkeys(("glm4v_text", "glm4v_moe_text", "qwen2_vl_text", "qwen2_5_vl_text"), _AXES),
     **dict.fromkeys(("glm46v", "glmga"), dict(text_config=_AXES)),
+    "kolibri1_1":
+    dict(num_hidden_layers=4, layer_types=["sliding_attention"] + ["indexed_attention"] * 3),
     "reformer":
     dict(axial_pos_embds=False, hash_seed=0),
     "bamba":
@@ -90,20 +92,22 @@ PAGE = """# Model types
 on the default config of each model type in transformers {version}: ZeRO-3 and an SP size of 2 on {backend}, with
 activation checkpointing and the tiled loss, and with tiled MLPs and the router loss where the model has them.
 The script fills in the values that some default configs lack, and the kinds of layer that they leave out. It keeps
-at most 32 experts.
+at most 32 experts, and tries a mismatch again with a second seed, since rounding can flip a choice.
 
-| Models | Types | Exact | Of those, with a layer on whole documents | With all layers on whole documents | Partly tried | Refused | Not built | Mismatch | Failed | Largest gradient error of an exact one |
-|---|---|---|---|---|---|---|---|---|---|---|
+| Models | Types | Exact | Partly tried | Refused | Not built | Mismatch | Failed | Largest error of an exact one |
+|---|---|---|---|---|---|---|---|---|
 {totals}
 
-The memory of what runs on [whole documents](models.md#layers-that-run-on-whole-documents) does not fall with the SP
-size. [Models](models.md#what-is-refused) explains the refusals. A partly tried type was exact on the other batches. One
-that was not built small is not known to be right or wrong. Run `ds_verify` on a real checkpoint's config.
+[Models](models.md#what-is-refused) explains the refusals. A partly tried type was exact on the batches that plain
+PyTorch could run. One that was not built small is not known to be right or wrong. Run `ds_verify` on a real
+checkpoint's config. The memory of what runs on [whole documents](models.md#layers-that-run-on-whole-documents) does
+not fall with the SP size.
 {sections}"""
 SECTION = """
 ## {title}
 
 {batches}
+Of the exact types, {sliced} are sliced throughout, {layer} run a layer on whole documents, and {whole} all layers.
 
 | Result | Kinds of layer that ran, or the reason | Model types |
 |---|---|---|
@@ -141,11 +145,8 @@ def default_config(model_type: str) -> transformers.PretrainedConfig:
     """transformers' defaults for the type, with what they lack filled in."""
     kind = transformers.CONFIG_MAPPING[model_type]
     values = copy.deepcopy(MISSING.get(model_type, {}))
-    if (text := kind.sub_configs.get("text_config")) is not None and "text_config" not in values:
-        values |= {
-            "text_config": copy.deepcopy(MISSING[name])
-            for name in [getattr(text, "model_type", "")] if name in MISSING
-        }
+    if (text_type := getattr(kind.sub_configs.get("text_config"), "model_type", None)) in MISSING:
+        values["text_config"] = copy.deepcopy(MISSING[text_type])
     config = kind(**values)
     for part in (config, config.get_text_config()):
         vars(part).update({key: value for key, value in SWITCHES.items() if key in vars(part)})
@@ -164,14 +165,23 @@ def outcome_of(head: str, model_type: str, ranks: RankPool, block: dict) -> Outc
         return Outcome(Check("build", UNBUILT, reason=f"It has no default config. {describe_error(error)}"), [], [])
     if head != "causal":
         config.architectures = ["ForSequenceClassification" if head == "pooled" else "ForConditionalGeneration"]
-    options = dict(tiled_mlp=True, checkpointing=True)
+    options, seed = dict(tiled_mlp=True, checkpointing=True), 0
     while True:
         given = {"zero_optimization": {"stage": 3}, "sequence_parallel": dict(block, tiled_mlp=options["tiled_mlp"])}
-        report = verify(config, make_settings(given, ranks.count, None), ranks, checkpointing=options["checkpointing"])
+        report = verify(config,
+                        make_settings(given, ranks.count, None),
+                        ranks,
+                        seed=seed,
+                        checkpointing=options["checkpointing"])
         reasons = " ".join(check.reason or "" for check in report.checks)
-        if not (blamed := [key for key, is_on in options.items() if is_on and key in reasons]):
+        if blamed := [key for key, is_on in options.items() if is_on and key in reasons]:
+            options[blamed[0]] = False
+        elif report.result == MISMATCH and seed == 0:
+            # Rounding can flip a router's choice or a quantized value. A fault stays.
+            print(f"{head} {model_type}: mismatch with the first seed", flush=True)
+            seed += 1
+        else:
             break
-        options[blamed[0]] = False
     if head == "vision" and report.result == EXACT and all(check.name != "images" for check in report.checks):
         report.checks.append(Check("images", NOT_TRIED, reason="Its config names no token for images."))
     worst = max((check for check in report.checks if check.result == report.result), key=lambda one: one.error or 0)
@@ -206,21 +216,23 @@ def page(outcomes: dict[str, Outcome], backend: str) -> str:
         counts = Counter(one.check.result for one in own.values())
         exact = [one for one in own.values() if one.check.result == EXACT]
         whole = sum(one.gathered == ["backbone"] for one in exact)
-        cells = [
-            head.title,
-            len(own),
-            len(exact),
-            sum(bool(one.gathered) for one in exact) - whole, whole,
-            *(counts[result] for result in (NOT_TRIED, REFUSED, UNBUILT, MISMATCH, FAILED)),
-            f"{max((one.check.error or 0 for one in exact), default=0):.0e}"
-        ]
+        sliced, largest = sum(not one.gathered for one in exact), max((one.check.error or 0 for one in exact),
+                                                                      default=0)
+        results = (EXACT, NOT_TRIED, REFUSED, UNBUILT, MISMATCH, FAILED)
+        cells = [head.title, len(own), *(counts[result] for result in results), f"{largest:.0e}"]
         totals.append(f"| {' | '.join(map(str, cells))} |")
         groups = defaultdict(list)
         for model_type, one in own.items():
             groups[order.index(one.check.result), result_of(one), cause(one)].append(model_type)
         rows = sorted(groups.items(), key=lambda group: (*group[0][:2], -len(group[1]), group[0][2]))
         lines = (f"| {result} | {why} | {', '.join(names)} |" for (_, result, why), names in rows)
-        sections.append(SECTION.format(title=head.title, batches=head.batches, rows="\n".join(lines)))
+        sections.append(
+            SECTION.format(title=head.title,
+                           batches=head.batches,
+                           sliced=sliced,
+                           layer=len(exact) - sliced - whole,
+                           whole=whole,
+                           rows="\n".join(lines)))
     return PAGE.format(version=transformers.__version__,
                        backend=backend,
                        totals="\n".join(totals),

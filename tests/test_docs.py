@@ -354,11 +354,11 @@ def test_the_counts_of_differences_are_those_of_the_tables(page):
 
 
 @pytest.mark.parametrize("function", [
-    deepspeed.sequence_parallel_loss, deepspeed.sequence_parallel_log_probs, deepspeed.DeepSpeedEngine.save_checkpoint,
-    deepspeed.DeepSpeedEngine.load_checkpoint, deepspeed.DeepSpeedEngine.save_16bit_model,
-    ulysses_sp.UlyssesSPAttentionHF.register_with_transformers, ulysses_sp.UlyssesSPDataLoaderAdapter,
-    ulysses_sp.sequence_tiled_compute, adapters.register_layer_adapter, adapters.wrap_forward,
-    attention.register_attention_strategy, attention.AttentionStrategy.attend
+    deepspeed.sequence_parallel_pool, deepspeed.sequence_parallel_loss, deepspeed.sequence_parallel_log_probs,
+    deepspeed.DeepSpeedEngine.save_checkpoint, deepspeed.DeepSpeedEngine.load_checkpoint,
+    deepspeed.DeepSpeedEngine.save_16bit_model, ulysses_sp.UlyssesSPAttentionHF.register_with_transformers,
+    ulysses_sp.UlyssesSPDataLoaderAdapter, ulysses_sp.sequence_tiled_compute, adapters.register_layer_adapter,
+    adapters.wrap_forward, attention.register_attention_strategy, attention.AttentionStrategy.attend
 ])
 def test_the_reference_has_the_real_signature(function):
     text = "".join(blocks(PAGES["reference.md"].read_text(encoding="utf-8"), "text"))

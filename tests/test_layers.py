@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = "deepspeed.runtime.sequence_parallel."
 # Each imports only from itself and from those after it.
 LAYERS = [
-    "compat", "engine", "hf", "whole", "memory", "loss", "attention", "data", "config", "context", "parallel_state_sp"
+    "compat", "engine", "hf", "whole", "memory", "loss", "mixers", "attention", "data", "config", "context",
+    "parallel_state_sp"
 ]
 
 

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """The oracle's loss for packed and padded batches: plain PyTorch on each document alone."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,12 +30,12 @@ def each_document_alone(model: Any, batch: Batch) -> torch.Tensor:
     backbone, places = models.path_to_backbone(model)[-1], _places_of_documents(batch)
     shape = batch["input_ids"].shape
 
-    def joined(parts: list[torch.Tensor]) -> torch.Tensor:
+    def joined(parts: Sequence[torch.Tensor]) -> torch.Tensor:
         rows = torch.cat([part.flatten(0, -2) for part in parts])
         return rows.new_zeros(shape.numel(), rows.shape[1]).index_copy(0, torch.cat(places), rows)
 
     def one_by_one(forward: Any, /, *args: object, **kwargs: object) -> Any:
-        inputs = dict(zip(models.forward_parameters(backbone), args, strict=False), **kwargs)
+        inputs: dict = dict(zip(models.forward_parameters(backbone), args, strict=False), **kwargs)
         inputs["attention_mask"] = None
         per_token = {key: value for key, value in inputs.items() if getattr(value, "shape", ())[:2] == shape}
         outputs = [

@@ -22,7 +22,8 @@ def functions_in(wrapper: object) -> Iterator[FunctionType]:
 
 def names_used(module: nn.Module) -> dict[str, dict]:
     """The names and keywords in its class's forward and the methods that this calls, each with that code's globals."""
-    return _names_used(type(module), type(module).forward)
+    kind: Any = type(module)
+    return _names_used(kind, kind.forward)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -58,7 +58,8 @@ def set_used_features(output: Any, features: Any) -> Any:
     return output
 
 
-def smallest_item(model: nn.Module, patches_PF: torch.Tensor, grid_N3: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def smallest_item(model: nn.Module, patches_PF: torch.Tensor,
+                  grid_N3: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Patches and a grid that make a single token."""
     side = merged_side(model)
     return patches_PF[:side * side].clone(), grid_N3.new_tensor([[1, side, side]])
@@ -92,7 +93,7 @@ def without_tensors(kwargs: dict) -> dict:
     return {key: value for key, value in kwargs.items() if not torch.is_tensor(value) and "seqlen" not in key}
 
 
-def image_token(config: Any) -> int | None:
+def image_token(config: Any) -> Any:
     return getattr(config, "image_token_id", None) or getattr(config, "image_token_index", None)
 
 

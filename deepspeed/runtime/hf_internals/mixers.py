@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The layers of a transformers model that mix tokens outside its attention function, and the kernels that they call."""
+"""The layers of a transformers model that mix tokens outside its attention function, and their kernels."""
 
 import itertools
 from typing import TYPE_CHECKING

@@ -67,7 +67,8 @@ class AttentionDispatcher:
         self._intercept(implementation or "")
         for holder, name in hf_attention.eager_functions(eager_layers):
             if holder[name] not in self._eager_functions:
-                self._eager_functions.add(ours := self._wrap("eager", functools.partial(dict(holder).get, name)))
+                self._eager_functions.add(
+                    ours := self._wrap("eager", functools.partial(dict(holder).__getitem__, name)))
                 self._handles.add(Patch(holder, **{name: ours}).install())
 
     def release(self, user: object) -> None:

@@ -20,7 +20,6 @@ from deepspeed.runtime.hf_internals import checkpointing, models
 from deepspeed.utils.method_patching import MethodPatch, TracedWrapper, Wrapper
 from deepspeed.utils.patching import Handles, Patch
 
-from ..attention.kernels import VARLEN_ARGUMENTS
 from ..attention.strategy import get_attention_strategy
 from ..config import MemoryConfig
 from ..context import SequenceContext, context_of, use_context
@@ -30,7 +29,6 @@ from ..data.tags import BatchTag, tag_in
 from ..loss.token_mean import weighted
 from ..memory.optimizations import MemoryOptimizations
 from . import fullgraph, refusals
-from .adapters.gathered import is_gathered
 from .adapters.installed import ModelAdapters
 from .dispatcher import DISPATCHER
 from .forward_guard import ForwardGuard
@@ -162,10 +160,7 @@ class SequenceParallelModel:
                            self._adapters.sliced_attention if implementation == "eager" else ())
 
     def gathered_parts(self) -> list[str]:
-        """The classes of the layers that run on whole documents, or "backbone" if all do."""
-        if self._adapters.gathers_backbone:
-            return ["backbone"]
-        return sorted({type(module).__name__ for module in self._adapters.in_mixers if is_gathered(module)})
+        return self._adapters.gathered_parts()
 
     def recomputes_adapted_layers(self) -> bool:
         """Whether backward will run a layer that has an adapter again."""
@@ -255,18 +250,7 @@ class SequenceParallelModel:
         with self._towers.in_forward(1 if group is None else group.size(), is_on_all_ranks=is_on_all_ranks):
             adapted_forward, adapters = self._adapters.for_call(part, forward)
             with adapters:
-                return adapted_forward(**self._for_mixers(part, inputs))
-
-    @torch.compiler.disable
-    def _for_mixers(self, part: "PreTrainedModel", inputs: dict) -> dict:
-        """Their adapters have the documents from the context, and transformers' torch kernels raise on these keys."""
-        if not self._adapters.has_mixers:
-            return inputs
-        refusals.refuse_cache(part, inputs)
-        parameters = self._parameters[self._backbone]
-        dropped = {"seq_idx", *VARLEN_ARGUMENTS, *({"position_ids"} - set(parameters))}
-        kept = {key: value for key, value in inputs.items() if key not in dropped}
-        return kept | ({"use_cache": False} if "use_cache" in parameters else {})
+                return adapted_forward(**self._adapters.inputs_for(part, inputs))
 
     @torch.compiler.disable
     def _prepare(self) -> refusals.AttentionCheck | None:
@@ -316,6 +300,7 @@ class SequenceParallelModel:
             if check is not None:
                 stack.push(lambda failed, *_: None if failed else self._checked_implementations.add(implementation))
                 stack.enter_context(check.watching(self._backbone, self._adapters.covered_modules()))
+                stack.enter_context(self._adapters.trying_unknown_layers())
             self._loss = loss
             stack.callback(setattr, self, "_loss", None)
             return stack.pop_all()

@@ -37,8 +37,8 @@ def refuse_unfit_model(path: list["PreTrainedModel"], adapters: ModelAdapters) -
     if not can_wrap_attention(backbone):
         raise ValueError(
             f"{type(model).__name__} uses the attention implementation "
-            f"{hf_attention.implementation(backbone.config)!r}, which sequence parallelism cannot wrap. Load the model "
-            'with attn_implementation="sdpa", "eager", "flex_attention" or a flash attention.')
+            f"{hf_attention.implementation(backbone.config)!r}, which sequence parallelism cannot wrap. Load the "
+            'model with attn_implementation="sdpa", "eager", "flex_attention" or a flash attention.')
     if "position_ids" not in models.forward_parameters(backbone):
         raise ValueError(f"{type(backbone).__name__} takes no position_ids, so it cannot be told where a slice lies. "
                          "Train it without allow_token_mixing, or without sequence parallelism.")
@@ -47,12 +47,6 @@ def refuse_unfit_model(path: list["PreTrainedModel"], adapters: ModelAdapters) -
 def can_wrap_attention(backbone: "PreTrainedModel") -> bool:
     implementation = hf_attention.implementation(backbone.config)
     return implementation == "eager" or hf_attention.is_registered(implementation)
-
-
-def refuse_cache(model: "PreTrainedModel", inputs: dict) -> None:
-    if models.cache_in(inputs) is not None:
-        raise ValueError(f"{type(model).__name__} mixes tokens outside attention, and cannot keep a cache for a slice "
-                         "or for packed documents. Call it without one. To decode, call generate().")
 
 
 def refuse_virtual_tokens(root: nn.Module) -> None:

@@ -29,13 +29,15 @@ LATENT = dict(num_key_value_heads=4,
 INDEXED = dict(LATENT, index_topk=6, index_head_dim=16, index_n_heads=16)
 FAMILIES = {
     "qwen3_5_text": DELTA,
-    "kimi_linear": dict(LATENT, layer_types=HYBRID, linear_head_dim=8, linear_num_heads=4, mlp_layer_types=["dense"] * 2),
+    "kimi_linear": dict(LATENT, layer_types=HYBRID, linear_head_dim=8, linear_num_heads=4,
+                        mlp_layer_types=["dense"] * 2),
     "nemotron_h": dict(head_dim=8, layers_block_type=HYBRID, mamba_num_heads=8, mamba_head_dim=4, n_groups=2,
                        ssm_state_size=8, chunk_size=8),
     "jamba": dict(attn_layer_period=2, attn_layer_offset=1, num_experts=1, num_experts_per_tok=1, mamba_dt_rank=4),
     "mamba": dict(state_size=4, use_bias=True),
     "lfm2": dict(layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False, conv_bias=True),
-    "gemma2": dict(attention="eager", head_dim=8, sliding_window=6, attn_logit_softcapping=2.0, query_pre_attn_scalar=8),
+    "gemma2": dict(attention="eager", head_dim=8, sliding_window=6, attn_logit_softcapping=2.0,
+                   query_pre_attn_scalar=8),
     "gpt_oss": dict(attention="eager", head_dim=8, sliding_window=6, num_local_experts=4, num_experts_per_tok=2),
     "deepseek_v32": INDEXED,
     "glm_moe_dsa": dict(INDEXED, indexer_types=["full", "shared"]),
@@ -47,7 +49,8 @@ FAMILIES = {
                                mlp_layer_types=["dense"] * 2, dense_intermediate_size=48, index_n_heads=2,
                                index_head_dim=16, index_block_size=4, index_topk_blocks=2),
     "bloom": dict(attention="eager"),
-    "bart": dict(d_model=32, decoder_layers=1, decoder_ffn_dim=8, decoder_attention_heads=4, dropout=0.0, init_std=0.2),
+    "bart": dict(d_model=32, decoder_layers=1, decoder_ffn_dim=8, decoder_attention_heads=4, dropout=0.0,
+                 init_std=0.2),
 }  # yapf: disable
 GATHERED = {
     "minimax": ["MiniMaxLightningAttention"],

@@ -132,9 +132,12 @@ class TestOwnAdapter(DistributedTest):
         with registered(Adapter()):
             assert_exact(block_engine(build(change)), packed_batch(0, [5, 9, 9], [13, 10]), change)
 
-    def test_without_it_the_model_is_refused(self):
-        with pytest.raises(ValueError, match="ConvolvedMLP.*register a LayerAdapter"):
-            block_engine(build())
+    def test_with_a_size_of_1_its_layer_is_called_for_each_document(self):
+        with registered(Adapter(None, RunningSum)):
+            batch = packed_batch(0, [5, 19])
+            torch.testing.assert_close(
+                block_engine(build(with_running_sums), size=1)(**batch).loss,
+                each_document_alone(build(with_running_sums).to(device()), batch))
 
     @pytest.mark.parametrize("change", [None, with_checkpoints], ids=["plain", "checkpoints"])
     def test_ranks_may_call_the_layer_unequally_often(self, change):
@@ -237,13 +240,10 @@ class TestOwnAdapter(DistributedTest):
             engine.destroy()
         assert not [name for name, module in model.named_modules() if "forward" in vars(module)]
 
-    def test_once_it_is_removed_the_model_is_refused(self):
-        with registered(Adapter()):
+    def test_once_it_is_removed_the_layer_runs_on_whole_documents(self):
+        with registered(Adapter(None)):
             engine = block_engine(build())
-        # A script may catch the error and go on.
-        for _ in range(2):
-            with pytest.raises(ValueError, match="register a LayerAdapter"):
-                through_the_block(engine, random_batch(0))
+        assert_exact(engine, packed_batch(0, [5, 19]))
 
     def test_a_checkpoint_that_hides_the_batch_is_refused(self):
         with registered(Adapter()):

@@ -13,10 +13,10 @@ import deepspeed
 from deepspeed import comm as dist
 from deepspeed.verify.oracle import labelled_tokens
 from unit.common import DistributedTest
-from unit.oracle import device, engine_step, model_loss, padded_batch, plain_step, random_batch, tiny_config
+from unit.oracle import device, engine_step, model_loss, padded_batch, plain_step, random_batch, saved, tiny_config
 from unit.util import TensorsMade, logged_warnings
 
-from . import scripts
+from . import scripts, trainers
 from .families import DELTA, assert_same_gradients, checkpointed
 from .test_scope import vision_language_model
 
@@ -91,6 +91,17 @@ class TestImagesAndVideo(DistributedTest):
             return scripts.with_lora(model, target_modules=["q_proj"])
 
         assert_replicas_are_exact(make, [media_batch(*MEDIA["images and video"])])
+
+    def test_under_trainer(self, tmp_path):
+        folder, rows = saved(qwen(), tmp_path / "model"), [row for rows in MEDIA.values() for row in rows]
+
+        def make(values):
+            return transformers.Trainer(transformers.AutoModelForImageTextToText.from_pretrained(folder),
+                                        transformers.TrainingArguments(**values, remove_unused_columns=False),
+                                        train_dataset=rows,
+                                        data_collator=lambda rows: media_batch(*rows))
+
+        trainers.check(tmp_path, make)
 
     def test_each_image_is_encoded_once_and_no_rank_embeds_all(self):
         batch, patches = media_batch(".iiiiii..iii..iii" + "." * 41), []

@@ -15,6 +15,7 @@ from torch import nn
 from deepspeed import comm as dist
 from deepspeed import sequence_parallel_log_probs
 from deepspeed.runtime.hf_internals.names import warn_once
+from deepspeed.runtime.sequence_parallel.context import gather_sequence
 from deepspeed.runtime.sequence_parallel.hf.adapters import indexed_attention
 from deepspeed.verify.documents import each_document_alone
 from deepspeed.verify.oracle import labelled_tokens
@@ -169,6 +170,30 @@ class ChannelsFirst(nn.Module):
         return self.mlp(self.blur(hidden.mT).mT)
 
 
+class TokenShift(nn.Module):
+    """Nothing in its structure shows that it mixes tokens."""
+
+    def __init__(self, mlp):
+        super().__init__()
+        self.mlp, self.mix = mlp, nn.Parameter(torch.full((32, ), 0.1))
+
+    def forward(self, hidden):
+        return self.mlp(torch.lerp(hidden, nn.functional.pad(hidden, (0, 0, 1, -1)), self.mix))
+
+
+class NoisyGate(TokenShift):
+
+    def forward(self, hidden):
+        return self.mlp(hidden * self.mix + 1e-9 * torch.randn_like(hidden))
+
+
+class OwnExchange(TokenShift):
+
+    def forward(self, hidden):
+        last = gather_sequence(hidden[:, -1:], dist.get_world_group())[:, :1] * dist.get_rank()
+        return self.mlp(torch.lerp(hidden, torch.cat((last, hidden[:, :-1]), 1), self.mix))
+
+
 def with_own(kind):
     model = tiny_model()
     for layer in model.model.layers:
@@ -178,12 +203,20 @@ def with_own(kind):
 
 class TestWithoutAnAdapter(DistributedTest):
 
-    @pytest.mark.parametrize("kind", [WithMemory, ChannelsFirst])
+    @pytest.mark.parametrize("kind", [WithMemory, ChannelsFirst, TokenShift])
     def test_a_users_own_layer_is_exact_with_one_warning(self, kind):
         warn_once.cache_clear()
         with logged_warnings() as warnings:
-            assert assert_each_alone(lambda: with_own(kind), keys=dict(tiled_mlp=False)) == [kind.__name__]
+            assert assert_each_alone(lambda: with_own(kind), keys=dict(tiled_mlp=4)) == [kind.__name__]
         assert sum("memory does not fall" in text for text in warnings) == (dist.get_rank() == 0)
+
+    def test_a_layer_that_treats_each_token_by_itself_stays_on_its_slice(self):
+        assert assert_each_alone(lambda: with_own(NoisyGate)) == []
+
+    def test_a_layer_that_asks_the_other_ranks_itself_is_left_alone(self):
+        engine, batch = scripts.block_engine(with_own(OwnExchange)), random_batch(0)
+        torch.testing.assert_close(scripts.through_the_block(engine, batch),
+                                   with_own(TokenShift).to(device())(**batch).loss)
 
     def test_a_stock_mixer_that_mixes_beside_its_kernels(self):
 

@@ -351,25 +351,23 @@ def with_a_bias_for_each_pair():
     return model
 
 
+class OwnHead(transformers.Qwen2PreTrainedModel):
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.model = transformers.Qwen2Model(config)
+
+    def forward(self, input_ids, **kwargs):
+        return dict(logits=self.model(input_ids, **kwargs).last_hidden_state.amax(1))
+
+
 UNFIT = {
-    "Lfm2ForCausalLM mixes tokens.*Lfm2ShortConv":
-    lambda: tiny_model("lfm2", layer_types=["conv", "full_attention"]),
-    "MambaForCausalLM mixes tokens.*MambaMixer":
-    lambda: tiny_model("mamba", "eager"),
-    "MiniMaxForCausalLM mixes tokens.*linear_attention":
-    lambda: tiny_model("minimax"),
-    "layers.0.memory .a GRU":
-    with_a_gru,
-    "eager":
-    lambda: tiny_model(attention="eager"),
     "layers.1.self_attn .Qwen2Attention. computes attention without":
     with_own_attention,
     "Qwen2ForCausalLM works on its attention mask itself":
     with_a_mask_of_its_own,
     "Qwen2Attention gives its attention position_bias":
     with_a_bias_for_each_pair,
-    "BartDecoder takes no position_ids":
-    lambda: tiny_model("bart", decoder_layers=1, decoder_ffn_dim=8),
     "prompt learning":
     lambda: peft.get_peft_model(tiny_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)),
 }
@@ -384,12 +382,14 @@ class TestRefused(DistributedTest):
             engine, script = start(UNFIT[message](), interface)
             script(engine, random_batch(0))
 
-    def test_a_switch_to_eager_after_training(self):
-        engine = scripts.block_engine(tiny_model())
-        scripts.through_the_block(engine, random_batch(0))
+    def test_an_implementation_that_is_chosen_after_training(self):
+        engine, batch = scripts.block_engine(tiny_model()), random_batch(0)
+        want = scripts.through_the_block(engine, batch)
         engine.module.set_attn_implementation("eager")
-        with pytest.raises(ValueError, match="Qwen2ForCausalLM uses the attention implementation 'eager'"):
-            scripts.through_the_block(engine, random_batch(0))
+        torch.testing.assert_close(scripts.through_the_block(engine, batch), want)
+        engine.module.config._attn_implementation = "paged|eager"
+        with pytest.raises(ValueError, match="Qwen2ForCausalLM uses the attention implementation 'paged"):
+            scripts.through_the_block(engine, batch)
 
     def test_positions_that_the_model_would_count_from_its_mask(self):
         batch = padded_batch(0, "...." + "x" * 20)
@@ -399,9 +399,9 @@ class TestRefused(DistributedTest):
                                       batch)
 
     def test_a_result_for_the_whole_sequence(self):
-        engine = scripts.block_engine(transformers.AutoModelForSequenceClassification.from_config(tiny_config()))
+        engine = scripts.block_engine(OwnHead(tiny_config()))
         (mine, ) = engine.shard_loader(scripts.on_rank_0(dict(input_ids=random_batch(0)["input_ids"])))
-        with pytest.raises(ValueError, match="Qwen2ForSequenceClassification gives one result"):
+        with pytest.raises(ValueError, match="OwnHead gives one result.*sequence_parallel_pool"):
             engine(**mine)
 
     def test_token_mixing_can_be_allowed(self):

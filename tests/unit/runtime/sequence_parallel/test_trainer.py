@@ -24,6 +24,7 @@ from unit.oracle import assert_same_update, device, plain_step, tiny_model, whol
 from unit.util import TensorsMade, fp16_on_any_cpu
 from unit.versions import since
 
+from .families import FAMILIES
 from .trainers import (LR, ROUTES, alone, arguments, check, forget_accelerate, model_folder, moved, token_lists,
                        tokenizer, trained, with_known_values, with_lora)
 
@@ -439,6 +440,17 @@ class TestEvaluation(DistributedTest):
               predict_with_generate=True,
               max_steps=1,
               then=lambda trainer: trainer.predict(rows, max_new_tokens=4).predictions)
+
+    @since("5.27", "the kernels that these layers call")
+    @pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "gpt_oss", "deepseek_v32"])
+    def test_token_mixers(self, tmp_path, kind):
+        folder = model_folder(tmp_path, kind, **{"attention": None} | FAMILIES[kind])
+        check(tmp_path,
+              maker(folder),
+              gradient_checkpointing=True,
+              eval_strategy="epoch",
+              then=lambda trainer: trainer.predict(samples(3, seed=2)).metrics["test_loss"],
+              prediction_loss_only=True)
 
     def test_a_step_may_generate_on_one_rank(self, tmp_path):
 

@@ -43,7 +43,7 @@ class GatheredBackbone:
 def _on_whole_documents(backbone: Any, context: SequenceContext, forward: Callable, /, *args: object,
                         **kwargs: object) -> Any:
     name, parameters = type(backbone).__name__, models.forward_parameters(backbone)
-    inputs = {**dict(zip(parameters, args, strict=False)), **kwargs}
+    inputs: dict = {**dict(zip(parameters, args, strict=False)), **kwargs}
     if any(isinstance(mask, SequenceMask) and mask.looks_ahead for mask in tree_leaves(inputs.get("attention_mask"))):
         raise ValueError(
             f"{name} makes its own masks, but is given one in which image tokens see later ones. Train it "

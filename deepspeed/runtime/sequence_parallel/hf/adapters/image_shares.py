@@ -61,7 +61,8 @@ class ImageShares:
 
     @torch.compiler.disable
     def _to_holders(self, features: Any) -> Any:
-        rank, size, found = self._layout.rank, self._layout.size, []
+        rank, size = self._layout.rank, self._layout.size
+        found: list[torch.Tensor] = []
         sent_t, received_t = self._holders_T[self._makers_T == rank], self._makers_T[self._holders_T == rank]
         rows = max(len(sent_t), 1)
         _map_features(found.append, features, rows)

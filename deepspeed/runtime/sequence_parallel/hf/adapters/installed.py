@@ -14,12 +14,14 @@ from deepspeed.runtime.hf_internals import mixers as hf_mixers
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.patching import Handles, Patch
 
+from ...attention.kernels import VARLEN_ARGUMENTS
 from ..recomputation import reenter_around
-from .gathered import GatheredLayer
+from .gathered import GatheredLayer, is_gathered
 from .gathered_backbone import GatheredBackbone
 from .indexed_attention import IndexedAttention
 from .recurrent import RecurrentLayer
 from .registry import LayerAdapter, mixes_tokens, registered_adapters
+from .unknown_layers import try_at_first_call, unknown_layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -57,6 +59,8 @@ class ModelAdapters:
         self._text_model = next(part for part in path if part.config is path[-1].config)
         self._handles = Handles()
         self._forwards: dict[nn.Module, object] = {}
+        # Whether each layer of the user's own that has been tried mixes tokens.
+        self._tried: dict[nn.Module, bool] = {}
         self._match()
 
     def _match(self) -> None:
@@ -94,9 +98,13 @@ class ModelAdapters:
             # They are written for a process group.
             found = [Match(GatheredLayer({module}), module) for _, module in found]
         has_whole_adapter = self._has_slices and any(mixes_tokens(adapter) for adapter, _ in self.on_models)
-        if self._allow_token_mixing or models.accelerate_allows_token_mixing() or has_whole_adapter:
+        self._finds_mixers = not (self._allow_token_mixing or models.accelerate_allows_token_mixing()
+                                  or has_whole_adapter)
+        if not self._finds_mixers:
             return found * self._has_slices
         adapted = {inner for _, module in found for inner in module.modules()}
+        found += [Match(GatheredLayer({one}), one) for one in layers if self._tried.get(one) and one not in adapted]
+        adapted.update(inner for _, module in found for inner in module.modules())
         text = set(models.text_modules(backbone).values())
         found += _outermost_matches([RecurrentLayer(), IndexedAttention()],
                                     [one for one in layers if one in text and adapted.isdisjoint(one.modules())])
@@ -111,6 +119,39 @@ class ModelAdapters:
     def covered_modules(self) -> set[nn.Module]:
         """Those in which an adapter answers for any mixing of tokens."""
         return self.in_mixers.union(*(part.modules() for adapter, part in self.on_models if mixes_tokens(adapter)))
+
+    def gathered_parts(self) -> list[str]:
+        """The classes of the layers that have run on whole documents, or "backbone" if all do."""
+        if self.gathers_backbone:
+            return ["backbone"]
+        return sorted({type(module).__name__ for module in self.in_mixers if is_gathered(module)})
+
+    def trying_unknown_layers(self) -> ExitStack:
+        """The block for a first forward. A layer that is found to mix tokens gets an adapter on the spot."""
+
+        def report(module: nn.Module, mixes: bool) -> None:
+            self._tried[module] = mixes
+            if mixes:
+                self._install_again()
+
+        known = self.covered_modules().union(self._tried, (module for _, module in self.on_layers))
+        with ExitStack() as stack:
+            for module in unknown_layers(self._path[-1], known) if self._finds_mixers else ():
+                stack.enter_context(try_at_first_call(module, report))
+            return stack.pop_all()
+
+    @torch.compiler.disable
+    def inputs_for(self, entry: "PreTrainedModel", inputs: dict) -> dict:
+        """Mixers get the documents from the context, and transformers' torch kernels raise if they are told too."""
+        if not self.has_mixers:
+            return inputs
+        if models.cache_in(inputs) is not None:
+            raise ValueError(f"{type(entry).__name__} mixes tokens outside attention, and cannot keep a cache for a "
+                             "slice. Call it without one. To decode, call generate().")
+        parameters = models.forward_parameters(self._path[-1])
+        dropped = {"seq_idx", *VARLEN_ARGUMENTS, *({"position_ids"} - set(parameters))}
+        kept = {key: value for key, value in inputs.items() if key not in dropped}
+        return kept | ({"use_cache": False} if "use_cache" in parameters else {})
 
     def overlaps_a_mixer(self, module: nn.Module) -> bool:
         """Whether `module` is an adapted token mixer, holds one or lies inside one."""
@@ -138,10 +179,13 @@ class ModelAdapters:
         if self._adapters == registered_adapters() and self._modules == list(self._text_model.modules()) and all(
                 vars(module).get("forward") is forward for module, forward in self._forwards.items()):
             return False
+        self._install_again()
+        return True
+
+    def _install_again(self) -> None:
         self.remove()
         self._match()
         self.install()
-        return True
 
     def remove(self) -> None:
         self._handles.remove()

@@ -4,14 +4,18 @@
 """One call of a layer that is known only by the shapes and names of its arguments, made again for other tokens."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
 from ...context import SequenceContext
 from ...data.keys import is_whole_media
+
+TRIAL_TOKENS = 4
 
 
 class LayerCall:
@@ -41,6 +45,23 @@ class LayerCall:
         return [(name, value, self.token_dim(name, value))
                 for name, value in zip(self.names, self.values, strict=True)]
 
+    def trial_values(self, variant: int) -> list:
+        """For one sample of TRIAL_TOKENS made-up tokens, the same on every rank. Variants share only the last."""
+        generator = torch.Generator("cpu")
+
+        def made_up(value: torch.Tensor, dim: int) -> torch.Tensor:
+            shape = part_of(value, dim, slice(1), slice(1)).shape
+            tokens = [
+                torch.randn(shape, generator=generator.manual_seed(seed), device="cpu")
+                if value.is_floating_point() else torch.full(shape, seed, device="cpu")
+                for seed in (*range(1 + variant, TRIAL_TOKENS + variant), 0)
+            ]
+            return torch.cat(tokens, dim).to(value)
+
+        return [
+            made_up(value, dim) if dim else None if "mask" in name else value for name, value, dim in self.arguments()
+        ]
+
     def __call__(self, values: list) -> Any:
         """With these in the place of the values of `arguments`."""
         args, kwargs = tree_unflatten(values, self._structure)
@@ -55,3 +76,15 @@ def part_of(tensor: torch.Tensor, dim: int, samples: slice, tokens: slice) -> to
 def counts_of(valid_BS: torch.Tensor) -> torch.Tensor:
     """(B, S + 1): the real tokens before each. Layers with an indexer take that in the place of a mask."""
     return torch.nn.functional.pad(valid_BS.cumsum(1), (1, 0))
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """For a trial inside a forward, which that forward's recomputation will not repeat."""
+    try:
+        # Selective checkpointing counts operators.
+        with torch.no_grad(), _disable_current_modes():
+            yield
+    finally:
+        # It would hand out weights that were cast without a gradient.
+        torch.clear_autocast_cache()

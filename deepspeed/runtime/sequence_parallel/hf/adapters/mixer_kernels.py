@@ -6,16 +6,15 @@
 They have the arguments of those kernels, which are also those of fla, mamba-ssm and causal-conv1d.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ...context import SequenceContext
 from ...mixers.convolution import convolve
 from ...mixers.scans import scan_by_heads
+from .layer_call import aside
 
 # The length of each of the two documents on which a kernel is tried.
 _TRIAL = 8
@@ -81,8 +80,8 @@ class KernelOnSlice:
             return self._kernel(hidden, dt[..., 0], A, B, C, D=D, dt_bias=dt_bias, z=z, **kwargs | borders)
 
         def trial(hidden: torch.Tensor, **borders: torch.Tensor) -> torch.Tensor:
-            return scan(hidden, *(_filled(tensor, 1 / 16) for tensor in tensors[1:]), torch.full_like(A, -1 / 16),
-                        None, None, **borders)
+            dt, B, C = (_filled(tensor, 1 / 16) for tensor in tensors[1:])
+            return scan(hidden, dt, B, C, torch.full_like(A, -1 / 16), None, None, **borders)
 
         tensors = [hidden_BsHD, dt[..., None], B, C]
         return scan_by_heads(self._context, scan, tensors, [A, D, dt_bias],
@@ -133,15 +132,3 @@ class KernelOnSlice:
 
 def _filled(like_Bs: torch.Tensor, value: float) -> torch.Tensor:
     return like_Bs.new_full((1, 2 * _TRIAL, *like_Bs.shape[2:]), value)
-
-
-@contextmanager
-def aside() -> Iterator[None]:
-    """For a trial inside a forward, which that forward's recomputation will not repeat."""
-    try:
-        # Selective checkpointing counts operators.
-        with torch.no_grad(), _disable_current_modes():
-            yield
-    finally:
-        # It would hand out weights that were cast without a gradient.
-        torch.clear_autocast_cache()

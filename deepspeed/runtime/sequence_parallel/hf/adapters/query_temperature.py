@@ -18,7 +18,7 @@ QUERY_TRANSFORM = "ds_query_transform"
 
 
 class QueryTemperature:
-    """The layer counts from the start of its slice, so its factor is exchanged for that of the token in its document."""
+    """The layer counts from the start of its slice, so it gets the factor for the token's place in its document."""
 
     mixes_tokens = False
     needs_slices = False

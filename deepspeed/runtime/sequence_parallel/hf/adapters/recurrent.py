@@ -20,11 +20,9 @@ from deepspeed.utils.patching import Handle, Patch
 
 from ...context import SequenceContext, SliceLayout
 from .gathered import on_whole_documents
-from .layer_call import LayerCall, part_of
-from .mixer_kernels import KernelOnSlice, aside
+from .layer_call import TRIAL_TOKENS, LayerCall, aside
+from .mixer_kernels import KernelOnSlice
 from .wrapping import wrap_forward
-
-_TRIAL_TOKENS = 4
 
 
 class RecurrentLayer:
@@ -79,28 +77,15 @@ class _Layer:
 
         That fails if a hub kernel has replaced the whole layer, or if it also has a recurrence of its own.
         """
-        index = torch.arange(_TRIAL_TOKENS + 1, device="cpu")
+        index = torch.arange(TRIAL_TOKENS + 1, device="cpu")
         apart = replace(context,
-                        layout=SliceLayout(0, 1, _TRIAL_TOKENS),
+                        layout=SliceLayout(0, 1, TRIAL_TOKENS),
                         cu_seqlens=index,
                         attention_mask=index[None, :-1] >= 0)
-        generator = torch.Generator("cpu").manual_seed(0)
-
-        def made_up(name: str, value: Any, dim: int | None, variant: int) -> Any:
-            if dim is None:
-                return None if "mask" in name else value
-            shape = part_of(value, dim, slice(1), slice(1)).shape
-            tokens = [
-                torch.randn(shape, generator=generator.manual_seed(seed), device="cpu")
-                if value.is_floating_point() else torch.full(shape, seed, device="cpu")
-                for seed in (*range(1 + variant, _TRIAL_TOKENS + variant), 0)
-            ]
-            return torch.cat(tokens, dim).to(value)
 
         def last_token(variant: int) -> torch.Tensor | None:
-            values = [made_up(*argument, variant) for argument in call.arguments()]
             # With a call for each document, whose rounding depends on no other.
-            output, missed = self._run(apart, lambda: call(values), None)
+            output, missed = self._run(apart, lambda: call(call.trial_values(variant)), None)
             return None if missed else tree_leaves(output)[0][:, -1]
 
         with aside(), ExitStack() as stack:
