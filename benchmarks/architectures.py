@@ -61,7 +61,7 @@ MISSING: dict[str, dict] = {
     "kolibri1_1":
     dict(num_hidden_layers=4, layer_types=["sliding_attention"] + ["indexed_attention"] * 3),
     "reformer":
-    dict(axial_pos_embds=False, hash_seed=0),
+    dict(axial_pos_embds=False, hash_seed=0, num_buckets=2),
     "bamba":
     dict(attn_layer_indices=[1]),
     "granitemoehybrid":
@@ -174,8 +174,10 @@ def outcome_of(head: str, model_type: str, ranks: RankPool, block: dict) -> Outc
                         seed=seed,
                         checkpointing=options["checkpointing"])
         reasons = " ".join(check.reason or "" for check in report.checks)
-        if blamed := [key for key, is_on in options.items() if is_on and key in reasons]:
-            options[blamed[0]] = False
+        if options["tiled_mlp"] and "tiled_mlp" in reasons:
+            options["tiled_mlp"] = False
+        elif report.result == UNBUILT and options["checkpointing"]:
+            options["checkpointing"] = False
         elif report.result == MISMATCH and seed == 0:
             # Rounding can flip a router's choice or a quantized value. A fault stays.
             print(f"{head} {model_type}: mismatch with the first seed", flush=True)

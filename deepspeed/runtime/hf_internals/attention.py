@@ -56,6 +56,14 @@ def read_pattern(mask_function: Callable) -> Pattern:
     return Pattern(kind, variable and variables[variable])
 
 
+def separates_documents(mask_function: Callable) -> bool:
+    """Whether transformers has found the packed documents itself, and this mask keeps them apart."""
+    if not getattr(mask_function, "__qualname__", "").startswith("and_masks."):
+        return False
+    parts = inspect.getclosurevars(mask_function).nonlocals.get("mask_functions", ())
+    return any(getattr(part, "__qualname__", "").startswith("packed_sequence_mask_function.") for part in parts)
+
+
 def implementation(config: "PretrainedConfig | None") -> str | None:
     return getattr(config, "_attn_implementation", None)
 

@@ -28,7 +28,6 @@ _FUSED_LOSSES = ("liger_kernel.", "cut_cross_entropy.")
 LENGTH_DEPENDENT_ROPE = re.compile("dynamic|longrope|long_mscale")
 _TOWER = re.compile("(Vision|Image|Audio|Speech).*(Model|Encoder)$")
 _ROUTER = re.compile("Router|Gating|Experts|Moe|MoE")
-_POOLED_HEAD = re.compile("ForSequenceClassification|ForReward|RewardModel")
 _MLP = re.compile("(mlp|feedforward|ffn)$", re.IGNORECASE)
 _NOT_PER_TOKEN = re.compile("(?i:expert|router|gating|moe|batchnorm)|(Conv|Pad)[123]d|RNN|LSTM|GRU")
 
@@ -90,7 +89,7 @@ def _has_unshifted_cross_entropy(forward: FunctionType) -> bool:
 
 def pools_a_sequence(model: "PreTrainedModel") -> bool:
     """Whether its head gives one result for each sample, as a classifier's or a reward model's does."""
-    return any(_POOLED_HEAD.search(kind.__name__) for kind in type(model).__mro__)
+    return any("ForSequenceClassification" in kind.__name__ for kind in type(model).__mro__)
 
 
 def cache_in(values: Mapping[str, Any]) -> Any:
@@ -235,6 +234,12 @@ def mlps(module: nn.Module) -> Iterator[nn.Module]:
 def is_causal(backbone: "PreTrainedModel") -> bool:
     parts = (backbone.config, *attention_layers(backbone).values())
     return all(getattr(part, "is_causal", True) for part in parts)
+
+
+def is_known_to_be_causal(backbone: "PreTrainedModel") -> bool:
+    """Attention that bypasses the registry does not say."""
+    layers = attention_layers(backbone).values()
+    return bool(layers) and is_causal(backbone) and all(hasattr(layer, "is_causal") for layer in layers)
 
 
 def narrowest_window(config: "PretrainedConfig | None") -> int | None:

@@ -57,7 +57,7 @@ class SequenceContext:
         has_own_positions: the collator or the caller supplied the position_ids.
         has_equal_shapes: all ranks passed the model tensors of the same shapes, also those that are not per token.
         mask_override: "causal" or "all" if the batch had a 4-D mask, which takes the place of the model's own.
-        is_plain: one rank has all of it, with one document in each sample, and the layers are to run as they are.
+        is_plain: one rank has all of it, with one document in each sample, so layers can run as they are.
         strategy: the name of the AttentionStrategy.
         attention_observer: is shown each attention call, while a model's first forward is checked.
         cache: for what layers derive from the context, such as attention plans. Its values must not hold the context.

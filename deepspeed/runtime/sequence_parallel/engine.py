@@ -180,10 +180,7 @@ class SequenceParallelSupport:
             model.accumulation_step = None
         if torch.is_grad_enabled():
             self._step = step
-            has_no_labels = step is not None and step.labels < 0
-            self._needs_weight = not any(
-                model.scores_sequences or (has_no_labels and not models.predicts_next_token(model.model))
-                for model in self._attached)
+            self._needs_weight = not any(model.scores_sequences for model in self._attached)
         return functools.partial(_follow_accumulation, engine, step) if step else lambda: None
 
     def average(self, loss: torch.Tensor) -> torch.Tensor | None:

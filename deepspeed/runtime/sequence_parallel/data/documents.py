@@ -53,24 +53,32 @@ def gather_context(group: ProcessGroup, batch_size: int, position_ids: torch.Ten
     return join_slices(messages, group, batch_size, position_ids, inputs, gaps_split=gaps_split)
 
 
+def may_mark_documents(inputs: dict) -> bool:
+    return any(inputs.get(key) is not None for key in ("position_ids", "seq_idx", "cu_seq_lens_q"))
+
+
 @on_the_host
-def context_of_one_rank(inputs: dict, *, gaps_split: bool) -> SequenceContext | None:
-    """For a sequence-parallel size of 1. None if `inputs` have nothing that could mark a document. A host sync."""
-    tokens, positions, mask = tokens_of(inputs), inputs.get("position_ids"), inputs.get("attention_mask")
-    if tokens.ndim < 2 or all(inputs.get(key) is None for key in ("position_ids", "seq_idx", "cu_seq_lens_q")):
-        return None
+def context_of_one_rank(inputs: dict, *, gaps_split: bool) -> SequenceContext:
+    """For a sequence-parallel size of 1. A host sync, if `may_mark_documents`. Marks of other shapes are ignored."""
+    tokens, positions = tokens_of(inputs), inputs.get("position_ids")
     batch_size, length = tokens.shape[:2]
-    position_ids = torch.arange(length, device=tokens.device)[None] if positions is None else positions
-    if not positions_fit(position_ids, batch_size, length):
-        return None
-    marks = {**inputs, "attention_mask": mask if getattr(mask, "shape", None) == (batch_size, length) else None}
+    has_positions = positions_fit(positions, batch_size, length)
+    marks = {
+        key: inputs[key]
+        for key in ("attention_mask", "seq_idx") if getattr(inputs.get(key), "shape", None) == (batch_size, length)
+    }
+    marks = dict(marks, cu_seq_lens_q=inputs.get("cu_seq_lens_q")) if may_mark_documents(inputs) else {}
+    position_ids = cast(torch.Tensor, positions) if has_positions else torch.arange(length)[None]
     context = join_slices([describe_slice(batch_size, position_ids, marks)],
                           None,
                           batch_size,
                           position_ids,
                           marks,
-                          gaps_split=gaps_split and mask is None)
-    return replace(context, has_own_positions=positions is not None)
+                          gaps_split=gaps_split and inputs.get("attention_mask") is None)
+    return replace(context,
+                   position_ids=context.position_ids.to(tokens.device, non_blocking=True),
+                   has_own_positions=has_positions,
+                   is_plain=len(context.cu_seqlens) == batch_size + 1)
 
 
 @on_the_host

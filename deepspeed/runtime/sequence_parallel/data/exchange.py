@@ -132,7 +132,8 @@ class BatchExchange:
             size = 1 if self._group is None else dist.get_world_size(self._group)
             ids = torch.zeros(1, 2 * size, dtype=torch.long)
             labels = next((report.sample_labels for report in reports if report.sample_labels is not None), ids)
-            self._latest = self._shard(dict(input_ids=ids, labels=labels)).slices[self._rank]
+            has_labels = any(report.tokens is not None for report in reports)
+            self._latest = self._shard(dict(input_ids=ids, labels=labels if has_labels else None)).slices[self._rank]
         return unlabelled(self._latest)
 
     def _warn_about_identical_data(self, reports: list[_Report]) -> None:

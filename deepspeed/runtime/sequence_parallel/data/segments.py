@@ -53,6 +53,15 @@ def own_segments(context: SequenceContext, *, may_join_samples: bool = False) ->
     return segments
 
 
+def length_before_slicing(context: SequenceContext) -> int:
+    """Without the last few places, if no sample has a token there. They were probably added to make equal slices."""
+    length = context.layout.seq_length
+    while length > context.layout.seq_length - context.layout.size + 1 and not context.attention_mask[:, length -
+                                                                                                      1].any():
+        length -= 1
+    return length
+
+
 def in_slice(context: SequenceContext, segment: Segment) -> slice:
     """Those of a segment's tokens that this rank holds, counted from the segment's start."""
     first = context.layout.start - segment.start

@@ -26,7 +26,7 @@ from ..data.loader import epoch_start_hooks
 from ..data.tags import BatchTag, tag_of
 from . import fullgraph
 from .adapters.query_temperature import QUERY_TRANSFORM, QueryTemperature, at_global_temperature
-from .mask import SequenceMask
+from .mask import HAS_ORDINARY_MASKS, SequenceMask
 from .unmasked_layers import context_for_plain_model, kernel_from_arguments
 
 
@@ -103,6 +103,8 @@ class AttentionDispatcher:
             if isinstance(attention_mask, SequenceMask):
                 return _attend(function, module, qkv, attention_mask.ds_context, attention_mask.kernel, args, kwargs)
             context = context_of(kwargs.get("position_ids"))
+            if context is not None and HAS_ORDINARY_MASKS in context.cache:
+                return function(module, *qkv, attention_mask, *args, **kwargs)
             if context is None:
                 tag = self._tag_for(module, query, key, kwargs.get("position_ids"))
                 if tag is None or tag.group is None:

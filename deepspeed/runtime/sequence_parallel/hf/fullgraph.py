@@ -41,6 +41,8 @@ class _Trace:
     group: ProcessGroup | None = None
     kind: str | None = None
     shift_labels: torch.Tensor | None = None
+    # Unlike the rest, this stays: the latest forward had a size of 1 and no packing, so it needs no adapter.
+    is_plain: bool = False
 
 
 TRACE = _Trace()

@@ -22,20 +22,39 @@ from ..data.segments import Segment
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel
 
+# In a context's cache: an attention call that gets no SequenceMask has all that it needs.
+HAS_ORDINARY_MASKS = "has_ordinary_masks"
 
-def sequence_masks(path: list["PreTrainedModel"], context: SequenceContext, owner: str) -> AbstractContextManager:
-    """A block in which the models on `path` get a SequenceMask for each mask that they ask transformers for."""
+
+def sequence_masks(path: list["PreTrainedModel"],
+                   context: SequenceContext,
+                   owner: str,
+                   *,
+                   dense: bool = False) -> AbstractContextManager:
+    """A block in which the models on `path` get a SequenceMask for each mask that they ask transformers for.
+
+    Args:
+        dense: for a size of 1, give them ordinary masks, with which eager attention returns its weights.
+    """
     implementation = hf_attention.implementation(path[-1].config) or ""
     # Flash attention takes no 4-D mask, and its layers keep their windows.
     override = context.mask_override if hf_attention.mask_kind(implementation) != "flash" else None
 
     @torch.compiler.disable
-    def make(config: "PretrainedConfig", mask_function: Callable) -> SequenceMask | None:
+    def make(config: "PretrainedConfig", mask_function: Callable) -> object:
         # There is no context inside a part that runs on whole documents.
         if current_context() is None or not any(config is part.config for part in path):
             return None
         pattern = Pattern(override) if override else hf_attention.read_pattern(mask_function)
-        return SequenceMask(context, pattern, implementation, owner)
+        if context.layout.size == 1 and pattern.kind == "unknown" and hf_attention.separates_documents(mask_function):
+            context.cache[HAS_ORDINARY_MASKS] = True
+            return None
+        mask = SequenceMask(context, pattern, implementation, owner)
+        if not (dense and mask.kind == "additive"):
+            return mask
+        context.cache[HAS_ORDINARY_MASKS] = True
+        like = torch.empty(0, dtype=path[-1].dtype, device=context.position_ids.device)
+        return mask.of_segment(Segment(slice(None), 0, context.layout.seq_length), context.attention_mask, like)
 
     return hf_attention.masks_made_by(implementation, make)
 

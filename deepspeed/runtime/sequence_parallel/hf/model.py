@@ -26,7 +26,7 @@ from ..context import SequenceContext, context_of, use_context
 from ..data.inputs import build_context
 from ..data.keys import ACCUMULATION_STEP, LABEL_KEYS, LOSS_WEIGHT, AccumulationStep, tokens_of
 from ..data.tags import BatchTag, tag_in
-from ..loss.token_mean import weighted
+from ..loss.token_mean import weighted, weighted_result
 from ..memory.optimizations import MemoryOptimizations
 from . import fullgraph, refusals
 from .adapters.installed import ModelAdapters
@@ -153,6 +153,7 @@ class SequenceParallelModel:
         self._whole = None if run is None else WholeBatchForward(run, self._path, self._body_on_slice,
                                                                  self._call_unsliced, self.memory.lazy_logits_if_tiled)
 
+    @torch.compiler.disable
     def _intercept_attention(self) -> None:
         config = self._backbone.config
         implementation = hf_attention.implementation(config)
@@ -256,6 +257,7 @@ class SequenceParallelModel:
     def _prepare(self) -> refusals.AttentionCheck | None:
         """Follows what a script may have changed since the last forward. Returns a check if this one needs it."""
         self._wrap_loss_function()
+        fullgraph.TRACE.is_plain = False
         if self._adapters.refresh():
             self._checked_implementations.clear()
             self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
@@ -347,6 +349,8 @@ class SequenceParallelModel:
         self._wrap_loss_function()
         with self.memory.in_forward(inputs):
             output = self._call_unsliced(self._keeping_documents_apart, part, forward, weight is not None, inputs)
+        if weight is not None and models.pools_a_sequence(part):
+            output["logits"] = weighted_result(output["logits"], weight)
         if weight is None or inputs.get("labels") is None:
             return output
         return with_loss(output, weighted(loss_of(output), weight))
@@ -355,11 +359,11 @@ class SequenceParallelModel:
     def _keeping_documents_apart(self, part: "PreTrainedModel", forward: Callable, is_from_loader: bool,
                                  inputs: dict) -> Any:
         context = context_for_one_rank(self._path, self._adapters, inputs)
-        if context is None or context.is_plain:
-            with self._towers.in_forward(1, is_on_all_ranks=is_from_loader), use_context(context):
-                return forward(**inputs)
-        self._intercept_attention()
-        with apart_on_one_rank(self._path, self._checkpointed_layers, context, inputs):
+        with apart_on_one_rank(self._path, self._adapters, self._checkpointed_layers, context, inputs):
+            if context is None or context.is_plain:
+                with self._towers.in_forward(1, is_on_all_ranks=is_from_loader):
+                    return forward(**inputs)
+            self._intercept_attention()
             return self._call_adapted(part, forward, inputs, is_on_all_ranks=is_from_loader)
 
     @torch.compiler.disable(recursive=False)

@@ -17,8 +17,9 @@ from deepspeed import comm as dist
 from ..context import SequenceContext
 from ..data.keys import LABEL_KEYS, is_per_token, is_whole_media
 from ..data.replicas import Replicas
+from ..data.segments import length_before_slicing
 from ..data.tags import BatchTag
-from ..loss.token_mean import mean_over_ranks, weighted
+from ..loss.token_mean import mean_over_ranks, weighted, weighted_result
 from .whole_batch import ReplicaRun
 
 if TYPE_CHECKING:
@@ -61,9 +62,8 @@ class PooledForward:
             if key in self._own_outputs:
                 output[key] = self._own_outputs[key]
             elif torch.is_tensor(output[key]) and output[key].is_floating_point():
-                output[key] = mean_over_ranks(output[key], self.run.replicas.group).to(output[key].dtype)
-        if output.get("loss") is not None:
-            output["loss"] = weighted(output["loss"], weight)
+                whole = mean_over_ranks(output[key], self.run.replicas.group).to(output[key].dtype)
+                output[key] = (weighted if key == "loss" else weighted_result)(whole, weight)
         return output
 
 
@@ -71,10 +71,8 @@ class PooledForward:
 def whole_inputs(context: SequenceContext, inputs: dict, tag: BatchTag | None) -> dict:
     """The batch as it was before the loader padded and sliced it. A collective."""
     valid_BS, layout = context.attention_mask, context.layout
-    length = layout.seq_length
     # A head finds the last token by the padding's id, which the loader does not know.
-    while tag is not None and length > layout.seq_length - layout.size + 1 and not valid_BS[:, length - 1].any():
-        length -= 1
+    length = layout.seq_length if tag is None else length_before_slicing(context)
     whole = {
         key: context.gather(value)[:, :length]
         for key, value in inputs.items() if key not in (*LABEL_KEYS, "position_ids") and not is_whole_media(key)

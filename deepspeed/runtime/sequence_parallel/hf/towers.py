@@ -59,7 +59,7 @@ class TowersInStep:
         trains = torch.is_grad_enabled() and self._model.training
         if any(hasattr(param, "ds_id") for param in towers):
             return trains or is_on_all_ranks
-        return trains and any(param.requires_grad for param in towers)
+        return trains and is_on_all_ranks and any(param.requires_grad for param in towers)
 
     @torch.compiler.disable(recursive=False)
     def _features(self, index: int, method: Callable, /, *args: object, **kwargs: object) -> Any:

@@ -188,7 +188,7 @@ class WholeBatchForward:
         def as_whole(key: str, tensor: torch.Tensor) -> torch.Tensor:
             if key.startswith(_WHOLE_OUTPUTS):
                 return tensor
-            if key == "pooler_output" and not models.is_causal(self._path[-1]):
+            if key == "pooler_output" and not models.is_known_to_be_causal(self._path[-1]):
                 # An encoder pools its first token. Every rank keeps its graph, so that all reduce the same gradients.
                 return tokens.sum_over_ranks(tensor * (tokens.layout.rank == 0))
             is_flat = tensor.ndim == 2 and len(tensor) == own_shape[0] * own_shape[1]

@@ -99,8 +99,36 @@ class _Weighted(torch.autograd.Function):
         return grad * ctx.weight, None
 
 
+def weighted_result(result: torch.Tensor, weight: torch.Tensor | None) -> torch.Tensor:
+    """The same for what a loss will be made from, such as rewards. It keeps its value even with a weight of 0."""
+    return result if weight is None else _WeightedResult.apply(result, weight)
+
+
+class _WeightedResult(torch.autograd.Function):
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.weight = weight
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return torch.where(ctx.weight > 0, grad * ctx.weight, 0).to(grad.dtype), None
+
+
 def has_weight(loss: torch.Tensor) -> bool:
-    return True in _weights_of_terms(loss)
+    return True in _weights_of_terms(loss) or _has_a_weighted_result(loss)
+
+
+def _has_a_weighted_result(loss: torch.Tensor) -> bool:
+    nodes: list[Node] = [loss.grad_fn] if loss.grad_fn else []
+    seen = set(nodes)
+    for node in nodes:
+        if getattr(node, "_forward_cls", None) is _WeightedResult:
+            return True
+        nodes += (new := {child for child, _ in node.next_functions if child is not None} - seen)
+        seen |= new
+    return False
 
 
 def _weights_of_terms(loss: torch.Tensor) -> set[bool]:

@@ -76,13 +76,11 @@ def call(modules: Iterable[nn.Module], function: Callable[..., torch.Tensor], in
     """`function(*inputs)`, with the parameters of `modules` gathered for it and again for its backward.
 
     Under ZeRO-3 it is a collective, like one call of each module. Call the modules inside `function` under muted().
-    Those that are muted already have been gathered by an outer call.
     """
     owners = [
-        module for module in modules if any(
-            hasattr(hook, _MARK)
-            for hook in module._forward_pre_hooks.values()) and next(module.parameters(
-                recurse=z3_leaf_module(module)), None) is not None
+        module for module in modules
+        if _zero_hooks(module._forward_pre_hooks) and next(module.parameters(
+            recurse=z3_leaf_module(module)), None) is not None
     ]
     for module in owners:
         for hook in _zero_hooks(module._forward_pre_hooks).values():

@@ -78,15 +78,17 @@ def with_lora_everywhere(model):
 
 
 def only_real_labels(batch):
+    """Nor the padding's id: its embedding is zero, which a norm turns into a gradient that would hide all others."""
     mask = batch.get("attention_mask", 1) * batch["position_ids"]
-    return dict(batch, labels=batch["labels"].masked_fill(mask == 0, -100))
+    ids = batch["input_ids"].clamp(min=3)
+    return dict(batch, input_ids=ids, labels=ids.masked_fill(mask == 0, -100))
 
 
 def batches():
     """Borders inside a slice, at its edge and next to it, a document of one token, and a slice of padding."""
     return [
         only_real_labels(random_batch(0, rows=2, length=23)),
-        packed_batch(1, [5, 7, 1, 11], [13, 11]),
+        only_real_labels(packed_batch(1, [5, 7, 1, 11], [13, 11])),
         only_real_labels(padded_batch(2, "." * 13 + "x" * 10, "x" * 9 + "." * 14)),
     ]
 
@@ -100,7 +102,7 @@ def assert_same_gradients(got, want):
 
 def assert_each_alone(make, steps=None, **options):
     """One optimizer step on `steps`, each a micro-batch. Returns what ran on whole documents."""
-    steps = steps or batches()
+    steps = list(map(only_real_labels, steps or batches()))
     want = plain_step(make(), steps, each_document_alone, lr=64, weights=list(map(oracle.labelled_tokens, steps)))
     engine = block_engine(make(), lr=64, gradient_accumulation_steps=len(steps), **options)
     got = engine_step(engine, engine.shard_loader(steps if dist.get_rank() == 0 else []))

@@ -165,6 +165,7 @@ HEADS = {
     "regression": (dict(num_labels=1), [0.5, -1.0, 2.0]),
     "a hybrid": (dict(kind="qwen3_5_text", **DELTA), [2, 0]),
     "first token": (dict(kind="bert", **NO_DROPOUT), [2, 0, 1]),
+    "all layers on whole documents": (dict(kind="megatron-bert", **NO_DROPOUT), [2, 0, 1]),
     "mean": (dict(kind="modernbert", classifier_pooling="mean", bos_token_id=1, eos_token_id=2), [2, 0, 1]),
 }
 
@@ -206,6 +207,25 @@ class TestPooled(DistributedTest):
         engine = scripts.block_engine(classifier(num_labels=1), size=1)
         assert_same_gradients(engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch))),
                               plain_step(classifier(num_labels=1), [batch]))
+
+    @pytest.mark.parametrize("pools", [False, True], ids=["logits", "embeddings"])
+    def test_a_filler_without_labels_counts_for_nothing(self, pools):
+
+        def size_of(model, batch):
+            output = model(**batch, output_hidden_states=True)
+            return (deepspeed.sequence_parallel_pool(output.hidden_states[-1], batch)
+                    if pools else output.logits).norm()
+
+        batch = samples([0, 0])
+        del batch["labels"]
+        want = plain_step(classifier(), [batch], size_of)
+        engine = scripts.block_engine(classifier(), size=1)
+        assert_same_gradients(engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch)), size_of), want)
+
+    def test_the_pool_of_a_whole_batch_stays_on_its_rank(self):
+        engine, hidden = scripts.block_engine(classifier()), torch.randn(2, 5 + dist.get_rank(), 8, device=device())
+        torch.testing.assert_close(deepspeed.sequence_parallel_pool(hidden, {}), hidden.mean(1))
+        engine.destroy()
 
     def test_labels_that_are_not_per_sample(self):
         with pytest.raises(ValueError, match="a row for each of the 2 samples"):

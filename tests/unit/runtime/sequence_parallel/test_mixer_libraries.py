@@ -22,7 +22,7 @@ from unit.common import DistributedTest
 from unit.oracle import engine_step, packed_batch, plain_step
 
 from . import scripts
-from .families import assert_same_gradients, checkpointed, family
+from .families import assert_same_gradients, checkpointed, family, only_real_labels
 
 
 def torch_function(function):
@@ -114,7 +114,7 @@ class TestLibraries(DistributedTest):
 
     def step(self, kind, follows_borders):
         """The calls of a second forward, after the kernels have been tried."""
-        batch = packed_batch(0, [5, 10, 9], [14, 10])
+        batch = only_real_labels(packed_batch(0, [5, 10, 9], [14, 10]))
         want = plain_step(family(kind), [batch], each_document_alone, lr=64)
         engine = scripts.block_engine(checkpointed(family(kind)), lr=64)
         with installed_libraries(engine.module, follows_borders) as calls:

@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from deepspeed import comm as dist
@@ -70,7 +71,7 @@ class TestFamilies(DistributedTest):
 
     @pytest.mark.parametrize("kind", ["qwen3_5_text", "gemma2"])
     def test_register_with_transformers(self, kind):
-        batch = packed_batch(0, [5, 11, 8])
+        batch = only_real_labels(packed_batch(0, [5, 11, 8]))
         want = plain_step(family(kind), [batch], each_document_alone)
         engine = scripts.ulysses_engine(family(kind), engine_config(3))
         assert_same_gradients(engine_step(engine, [batch], scripts.through_the_adapter), want)
@@ -142,6 +143,46 @@ class TestOneRank(DistributedTest):
             torch.testing.assert_close(output.loss, each_document_alone(plain, batch))
         assert ("cache" in output) == (dist.get_rank() == 0)
 
+    @pytest.mark.parametrize("kind", ["qwen3_5_text", "deepseek_v32", "minimax"])
+    def test_a_replica_that_has_no_batch(self, kind):
+        batch = batches()[1]
+        want = plain_step(family(kind), [batch], each_document_alone, lr=64)
+        engine = scripts.block_engine(family(kind), size=1, lr=64, zero=dict(reduce_bucket_size=1))
+        assert_same_gradients(engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch))), want)
+
+    def test_a_batch_without_positions_after_a_packed_one(self):
+        model, ids = checkpointed(family("lfm2"), reentrant=True), batches()[0]["input_ids"]
+        want = plain_step(family("lfm2"), [dict(input_ids=ids, labels=ids)])
+        engine = scripts.block_engine(model, size=1)
+        with torch.no_grad():
+            engine(**batches()[1])
+        assert_same_gradients(engine_step(engine, [dict(input_ids=ids, labels=ids)]), want)
+
+    def test_a_hidden_mixer_of_the_users_own(self):
+        batch = batches()[1]
+        torch.testing.assert_close(
+            scripts.block_engine(with_own(TokenShift), size=1)(**batch).loss,
+            each_document_alone(with_own(TokenShift).to(device()), batch))
+
+    def test_the_weights_of_attention(self):
+        batch, model = packed_batch(0, [5, 19]), tiny_model(attention="eager")
+        want = copy.deepcopy(model).to(device())(**batch, output_attentions=True).attentions
+        got = scripts.block_engine(model, size=1)(**batch, output_attentions=True, use_cache=True).attentions
+        torch.testing.assert_close(got, want)
+
+    def test_a_layer_in_one_graph_without_packing(self):
+        batch, model = batches()[0], family("lfm2")
+        want = family("lfm2").to(device())(**batch).loss
+        engine = scripts.block_engine(model, stage=0, size=1)
+        model.model.layers[0].compile(fullgraph=True, backend="eager")
+        torch.testing.assert_close(engine(**batch).loss, want)
+
+    def test_a_packed_encoder_decoder_is_refused(self):
+        model = transformers.AutoModelForSeq2SeqLM.from_config(
+            transformers.T5Config(vocab_size=96, d_model=8, d_ff=8, num_layers=1, num_heads=1))
+        with pytest.raises(ValueError, match="encoder-decoder model, whose packed documents"):
+            scripts.block_engine(model, size=1)(**packed_batch(0, [5, 19]))
+
     def test_a_mask_of_the_users_own_is_followed(self):
         batch = packed_batch(0, [5, 19])
         batch["attention_mask"] = torch.ones(1, 1, 24, 24, dtype=torch.bool, device=device()).tril()
@@ -181,6 +222,13 @@ class TokenShift(nn.Module):
         return self.mlp(torch.lerp(hidden, nn.functional.pad(hidden, (0, 0, 1, -1)), self.mix))
 
 
+class StartsAtZero(TokenShift):
+
+    def __init__(self, mlp):
+        super().__init__(mlp)
+        nn.init.zeros_(self.mix)
+
+
 class NoisyGate(TokenShift):
 
     def forward(self, hidden):
@@ -203,7 +251,7 @@ def with_own(kind):
 
 class TestWithoutAnAdapter(DistributedTest):
 
-    @pytest.mark.parametrize("kind", [WithMemory, ChannelsFirst, TokenShift])
+    @pytest.mark.parametrize("kind", [WithMemory, ChannelsFirst, TokenShift, StartsAtZero])
     def test_a_users_own_layer_is_exact_with_one_warning(self, kind):
         warn_once.cache_clear()
         with logged_warnings() as warnings:
@@ -227,6 +275,16 @@ class TestWithoutAnAdapter(DistributedTest):
 
         assert assert_each_alone(make) == ["Lfm2ShortConv"]
 
+    def test_a_stock_mixer_with_a_branch_that_starts_at_zero(self):
+
+        def make():
+            model = family("lfm2")
+            layer = model.model.layers[0].conv
+            layer.out_proj = StartsAtZero(layer.out_proj)
+            return model
+
+        assert assert_each_alone(make) == ["Lfm2ShortConv"]
+
     def test_a_hub_kernel_for_a_whole_layer(self):
         file = sys.modules[type(family("lfm2")).__module__]
 
@@ -240,6 +298,11 @@ class TestWithoutAnAdapter(DistributedTest):
         before = file.causal_conv1d_fn
         assert assert_each_alone(make) == ["Lfm2ShortConv"]
         assert file.causal_conv1d_fn is before
+
+    def test_much_padding_between_documents_is_named(self):
+        with logged_warnings() as warnings:
+            scripts.through_the_block(scripts.block_engine(family("bloom")), packed_batch(0, [2] * 10 + [40]))
+        assert sum("similar length" in text for text in warnings) == (dist.get_rank() == 0)
 
     def test_allow_token_mixing_leaves_the_layers_alone(self):
         engine = scripts.block_engine(family("lfm2"), keys=dict(allow_token_mixing=True))

@@ -46,6 +46,8 @@ def is_gathered(module: nn.Module) -> bool:
 def on_whole_documents(module: nn.Module, context: SequenceContext, forward: Callable, /, *args: object,
                        **kwargs: object) -> Any:
     """An `on_slice` for `wrap_forward`. Results that are not per token, such as a final state, come back as None."""
+    if context.is_plain:
+        return forward(*args, **kwargs)
     call, name = LayerCall(context, forward, args, kwargs), type(module).__name__
     arguments = call.arguments()
     if all(dim is None for _, _, dim in arguments):

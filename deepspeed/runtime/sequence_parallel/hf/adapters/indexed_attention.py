@@ -42,6 +42,8 @@ class IndexedAttention:
 
 
 def _attend(layer: Any, context: SequenceContext, forward: Callable, /, *args: object, **kwargs: object) -> Any:
+    if context.is_plain:
+        return forward(*args, **kwargs)
 
     def as_mask(config: Any, topk_indices: torch.Tensor, *_: object, **__: object) -> SelectionMask:
         kind = hf_attention.mask_kind(hf_attention.implementation(config) or "")

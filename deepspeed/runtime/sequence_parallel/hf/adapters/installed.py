@@ -61,6 +61,7 @@ class ModelAdapters:
         self._forwards: dict[nn.Module, object] = {}
         # Whether each layer of the user's own that has been tried mixes tokens.
         self._tried: dict[nn.Module, bool] = {}
+        self._has_run = False
         self._match()
 
     def _match(self) -> None:
@@ -111,7 +112,7 @@ class ModelAdapters:
         adapted.update(inner for _, module in found for inner in module.modules())
         parts = hf_mixers.parts_that_need_whole_documents(backbone, adapted)
         if backbone in parts:
-            return [Match(GatheredBackbone(backbone), backbone)]
+            return [Match(GatheredBackbone(backbone, generates=self._path[0].can_generate()), backbone)]
         gathered = _outermost_matches([GatheredLayer(parts)], layers)
         inside = {inner for _, module in gathered for inner in module.modules()}
         return [match for match in found if match.module not in inside] + gathered
@@ -134,11 +135,23 @@ class ModelAdapters:
             if mixes:
                 self._install_again()
 
-        known = self.covered_modules().union(self._tried, (module for _, module in self.on_layers))
         with ExitStack() as stack:
-            for module in unknown_layers(self._path[-1], known) if self._finds_mixers else ():
+            for module in self._unknown_layers():
                 stack.enter_context(try_at_first_call(module, report))
+            self._has_run = True
             return stack.pop_all()
+
+    @property
+    def has_unknown_layers(self) -> bool:
+        return bool(self._unknown_layers())
+
+    def _unknown_layers(self) -> list[nn.Module]:
+        if self._has_run or not self._finds_mixers:
+            return []
+        known = self.covered_modules().union(self._tried, (module for _, module in self.on_layers))
+        found = list(unknown_layers(self._path[-1], known))
+        self._has_run = not found
+        return found
 
     @torch.compiler.disable
     def inputs_for(self, entry: "PreTrainedModel", inputs: dict) -> dict:
@@ -179,6 +192,7 @@ class ModelAdapters:
         if self._adapters == registered_adapters() and self._modules == list(self._text_model.modules()) and all(
                 vars(module).get("forward") is forward for module, forward in self._forwards.items()):
             return False
+        self._has_run = False
         self._install_again()
         return True
 

@@ -88,3 +88,17 @@ def aside() -> Iterator[None]:
     finally:
         # It would hand out weights that were cast without a gradient.
         torch.clear_autocast_cache()
+
+
+@contextmanager
+def without_zero_weights(module: torch.nn.Module) -> Iterator[None]:
+    """For a trial, with the weights gathered. A new branch often starts at zero, and mixes once it has been trained."""
+    zeros = [param.data for param in module.parameters() if param.is_floating_point() and not param.data.any()]
+    generator = torch.Generator("cpu").manual_seed(0)
+    try:
+        for weight in zeros:
+            weight.copy_(torch.randn(weight.shape, generator=generator, device="cpu") / 8)
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()

@@ -5,7 +5,7 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from deepspeed import comm as dist
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.hf_internals import mixers
 from deepspeed.runtime.hf_internals.code import globals_used
@@ -20,7 +21,7 @@ from deepspeed.utils.patching import Handle, Patch
 
 from ...context import SequenceContext, SliceLayout
 from .gathered import on_whole_documents
-from .layer_call import TRIAL_TOKENS, LayerCall, aside
+from .layer_call import TRIAL_TOKENS, LayerCall, aside, without_zero_weights
 from .mixer_kernels import KernelOnSlice
 from .wrapping import wrap_forward
 
@@ -44,6 +45,10 @@ class _Layer:
         self._findings: dict[bool, dict] = {True: {}, False: {}}
 
     def on_slice(self, context: SequenceContext, forward: Callable, /, *args: object, **kwargs: object) -> Any:
+        if context.is_plain:
+            # A replica that packs cannot use a fused kernel, which would give its gradients in another order.
+            with self._without_fused_kernels() if dist.get_world_size() > 1 else nullcontext():
+                return forward(*args, **kwargs)
         if (mode := self._module.training) not in self._is_fit:
             is_unfit = not self._keeps_tokens_apart(context, LayerCall(context, forward, args, kwargs))
             self._is_fit[mode] = not (all_reduce_any([is_unfit], context.group)[0]
@@ -65,12 +70,16 @@ class _Layer:
             missed.discard(name)
             return getattr(KernelOnSlice(context, kernel, findings), name)(*args, **kwargs)
 
-        with ExitStack() as stack:
+        with self._without_fused_kernels() as stack:
             for name, holder in self._kernels.items():
                 stack.enter_context(Patch(holder, **{name: functools.partial(on_slice, name, holder[name])}))
-            for name, holder in globals_used(self._module, *mixers.FUSED_LAYERS).items():
-                stack.enter_context(Patch(holder, **{name: lambda *_, **__: None}))
             return forward(), missed
+
+    def _without_fused_kernels(self) -> ExitStack:
+        stack = ExitStack()
+        for name, holder in globals_used(self._module, *mixers.FUSED_LAYERS).items():
+            stack.enter_context(Patch(holder, **{name: lambda *_, **__: None}))
+        return stack
 
     def _keeps_tokens_apart(self, context: SequenceContext, call: LayerCall) -> bool:
         """Whether the kernels are all that mixes. If each token is a document, the last must not depend on the others.
@@ -88,7 +97,7 @@ class _Layer:
             output, missed = self._run(apart, lambda: call(call.trial_values(variant)), None)
             return None if missed else tree_leaves(output)[0][:, -1]
 
-        with aside(), ExitStack() as stack:
+        with aside(), without_zero_weights(self._module), ExitStack() as stack:
             # No dropout, as LoRA may have.
             for inner in list(self._module.modules())[1:]:
                 stack.enter_context(Patch(vars(inner), training=False))

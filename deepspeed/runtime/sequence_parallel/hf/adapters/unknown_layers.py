@@ -23,7 +23,7 @@ from deepspeed.utils.method_patching import MethodPatch, call_original
 from deepspeed.utils.patching import Patch
 
 from ...context import SequenceContext, current_context, use_context
-from .layer_call import LayerCall, aside
+from .layer_call import LayerCall, aside, without_zero_weights
 
 _ROUNDING = 1e-5
 _LIBRARIES = ("torch.", "transformers.", "peft.", "deepspeed.", "bitsandbytes.", "liger_kernel.")
@@ -64,13 +64,16 @@ def _mixes_tokens(module: nn.Module, context: SequenceContext, call: LayerCall) 
     with aside(), use_context(None), ExitStack() as stack:
         for part in (module, *inner):
             stack.enter_context(Patch(vars(part), training=False))
-        differs = gather_once.call(inner, functools.partial(_last_token_differs, inner, call), ())
-    return all_reduce_any([bool(differs)], context.group)[0]
+        differs = gather_once.call(inner, functools.partial(_last_token_differs, module, call), ())
+    return all_reduce_any([bool(differs)], context.group)[0] if context.layout.size > 1 else bool(differs)
 
 
-def _last_token_differs(inner: list[nn.Module], call: LayerCall) -> torch.Tensor:
+def _last_token_differs(module: nn.Module, call: LayerCall) -> torch.Tensor:
     try:
-        with gather_once.muted(inner), _NoCollectives():
+        with ExitStack() as stack, without_zero_weights(module), _NoCollectives():
+            # The weights are gathered already, and a script's hooks should not see made-up tokens.
+            for part in module.modules():
+                stack.enter_context(Patch(vars(part), _forward_pre_hooks={}, _forward_hooks={}))
             first, again, other = (tree_leaves(call(call.trial_values(variant)))[0][:, -1] for variant in (0, 0, 1))
         return (first - other).norm() > 4 * (first - again).norm() + _ROUNDING * first.norm()
     except Exception:

@@ -42,6 +42,8 @@ class _OnSlices:
     def __init__(self, module: nn.Module, on_slice: Callable[..., Any]) -> None:
         self._module, self._on_slice = module, on_slice
         self._had_a_slice = False
+        # That of the latest forward, if any like it will do for the recomputation.
+        self._plain: SequenceContext | None = None
 
     @torch.compiler.disable(recursive=False)
     def call(self, forward: Callable, /, *args: object, **kwargs: object) -> Any:
@@ -53,13 +55,18 @@ class _OnSlices:
 
     def traced(self, forward: Callable, /, *args: object, **kwargs: object) -> Any:
         """A whole model in one graph refuses its adapters by name. In a layer's graph, the break is torch's error."""
-        return self.call(forward, *args, **kwargs) if fullgraph.TRACE.group is None else forward(*args, **kwargs)
+        if fullgraph.TRACE.group is None and not fullgraph.TRACE.is_plain:
+            return self.call(forward, *args, **kwargs)
+        return forward(*args, **kwargs)
 
     @torch.compiler.disable
     def _find_context(self, args: tuple, kwargs: dict) -> SequenceContext | None:
         context = current_context() or carried_context(args, kwargs)
         if not is_in_backward():
+            self._plain = context if context and context.is_plain else None
             self._had_a_slice = context is not None if torch.is_grad_enabled() else self._had_a_slice or bool(context)
+        elif context is None and self._plain is not None:
+            return self._plain
         elif context is None and self._had_a_slice:
             raise RuntimeError(
                 f"{type(self._module).__name__} is run again in backward by a checkpoint that starts inside its "
@@ -76,8 +83,6 @@ class _OnSlices:
         def run(*values: object) -> Any:
             named = dict(zip(kwargs, values[len(args):], strict=True))
             with gather_once.muted(inner):
-                if context.is_plain:
-                    return forward(*values[:len(args)], **named)
                 return context.call_with_gathers(
                     lambda: self._on_slice(context, forward, *values[:len(args)], **named))
 

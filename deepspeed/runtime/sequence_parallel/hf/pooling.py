@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from ..context import gather_sequence, own_slice
+from ..data.keys import LOSS_WEIGHT
 from ..data.tags import tag_in
-from .all_reduce import SumOfShares
-from .token_mean import default_group
+from ..loss.all_reduce import SumOfShares
+from ..loss.token_mean import default_group, weighted_result
 
 _MODES = ("mean", "last", "first")
 
@@ -38,7 +39,7 @@ def sequence_parallel_pool(hidden_states: torch.Tensor, batch: Mapping[str, Any]
     if hidden_states.ndim != 3 or (mask_Bs is not None and mask_Bs.shape != hidden_states.shape[:2]):
         raise ValueError(f"hidden_states has the shape {tuple(hidden_states.shape)}. Pass a vector for each token of "
                          "the batch's slice, such as the model's last_hidden_state.")
-    group = default_group() if tag is None else tag.group
+    group = tag.group if tag else default_group() if LOSS_WEIGHT in batch or _takes_hand_slices() else None
     if mask_Bs is None:
         mask_Bs = hidden_states.new_ones(hidden_states.shape[:2])
     real_BS = (mask_Bs != 0).to(hidden_states.device, torch.uint8)
@@ -48,4 +49,14 @@ def sequence_parallel_pool(hidden_states: torch.Tensor, batch: Mapping[str, Any]
     used_Bs = used_BS if group is None else own_slice(used_BS, group)
     total_BD = torch.where(used_Bs[..., None], hidden_states, 0).sum(1, dtype=torch.float32)
     total_BD = total_BD if group is None else SumOfShares.apply(total_BD, group)
-    return (total_BD / used_BS.sum(1, keepdim=True).clamp(min=1)).to(hidden_states.dtype)
+    pooled_BD = (total_BD / used_BS.sum(1, keepdim=True).clamp(min=1)).to(hidden_states.dtype)
+    return weighted_result(pooled_BD, batch.get(LOSS_WEIGHT, tag.inputs.get(LOSS_WEIGHT) if tag else None))
+
+
+def _takes_hand_slices() -> bool:
+    """Otherwise a batch that is not from a loader is whole."""
+    # It imports torch._dynamo, which a job without sequence parallelism should not wait for.
+    from .model import SequenceParallelModel
+
+    return any(not model.settings.loader_only and (model.model.training or not model.settings.disable_in_eval)
+               for model in SequenceParallelModel.all())
