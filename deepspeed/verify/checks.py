@@ -87,10 +87,9 @@ class _Comparison:
     def _try_out(self, model: PreTrainedModel) -> None:
         """Also finds the mode in which the model is not random."""
         (batch, *_), trial = self._batches(model, "plain"), self._trial
-        trial.frozen = [
-            name for name, param in trial.loader.new(model.config, "meta").named_parameters()
-            if not param.requires_grad
-        ]
+        with torch.device("meta"):
+            fresh = type(model)(copy.deepcopy(model.config))
+        trial.frozen = [name for name, param in fresh.named_parameters() if not param.requires_grad]
         for trial.training in (True, False):
             first, second = (model_loss(trial.prepare(model), batch) for _ in range(2))
             if first == second:

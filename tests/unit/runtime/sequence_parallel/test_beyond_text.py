@@ -208,25 +208,6 @@ class TestPooled(DistributedTest):
         assert_same_gradients(engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch))),
                               plain_step(classifier(num_labels=1), [batch]))
 
-    @pytest.mark.parametrize("pools", [False, True], ids=["logits", "embeddings"])
-    def test_a_filler_without_labels_counts_for_nothing(self, pools):
-
-        def size_of(model, batch):
-            output = model(**batch, output_hidden_states=True)
-            return (deepspeed.sequence_parallel_pool(output.hidden_states[-1], batch)
-                    if pools else output.logits).norm()
-
-        batch = samples([0, 0])
-        del batch["labels"]
-        want = plain_step(classifier(), [batch], size_of)
-        engine = scripts.block_engine(classifier(), size=1)
-        assert_same_gradients(engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch)), size_of), want)
-
-    def test_the_pool_of_a_whole_batch_stays_on_its_rank(self):
-        engine, hidden = scripts.block_engine(classifier()), torch.randn(2, 5 + dist.get_rank(), 8, device=device())
-        torch.testing.assert_close(deepspeed.sequence_parallel_pool(hidden, {}), hidden.mean(1))
-        engine.destroy()
-
     def test_labels_that_are_not_per_sample(self):
         with pytest.raises(ValueError, match="a row for each of the 2 samples"):
             scripts.through_the_block(scripts.block_engine(classifier()), dict(samples([2, 0]), labels=[1]))
@@ -257,6 +238,30 @@ class TestPooled(DistributedTest):
         with pytest.raises(ValueError, match="sequence_parallel_pool"):
             engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch)),
                         contrast(lambda hidden, *_: hidden.mean(1)))
+
+
+class TestPooledWithoutSlices(DistributedTest):
+    # A model that an earlier test has registered would take any batch for a slice.
+    reuse_dist_env = False
+
+    @pytest.mark.parametrize("pools", [False, True], ids=["logits", "embeddings"])
+    def test_a_filler_without_labels_counts_for_nothing(self, pools):
+
+        def size_of(model, batch):
+            output = model(**batch, output_hidden_states=True)
+            return (deepspeed.sequence_parallel_pool(output.hidden_states[-1], batch)
+                    if pools else output.logits).norm()
+
+        batch = samples([0, 0])
+        del batch["labels"]
+        want = plain_step(classifier(), [batch], size_of)
+        engine = scripts.block_engine(classifier(), size=1)
+        assert_same_gradients(engine_step(engine, engine.shard_loader(scripts.on_rank_0(batch)), size_of), want)
+
+    def test_the_pool_of_a_whole_batch_stays_on_its_rank(self):
+        engine, hidden = scripts.block_engine(classifier()), torch.randn(2, 5 + dist.get_rank(), 8, device=device())
+        torch.testing.assert_close(deepspeed.sequence_parallel_pool(hidden, {}), hidden.mean(1))
+        engine.destroy()
 
 
 @pytest.mark.parametrize("shape, mode, message", [((2, 4, 8), "max", "mode is 'max'"), ((2, 5, 8), "mean", "shape")])
