@@ -42,6 +42,8 @@ def make_batch(kind: str, model: PreTrainedModel, seed: int, extra: int) -> Batc
     if kind == "images":
         return _with_images(model, ids, generator)
     batch = _of_text(kind, ids, seed)
+    if "images" in kinds_for(model):
+        batch |= _token_types(model, batch["input_ids"])
     return _of_sequences(batch, model.config, generator) if models.pools_a_sequence(model) else batch
 
 
@@ -79,8 +81,14 @@ def _with_images(model: PreTrainedModel, ids: torch.Tensor, generator: torch.Gen
     """Two images in one sample, of which the second lies across its middle."""
     images, counts = media.made_up_images(models.path_to_backbone(model), generator)
     token = media.image_token(model.config)
-    parts = [ids[0, :2], ids.new_full((counts[0], ), token), ids[0, 2:4], ids.new_full((counts[1], ), token)]
-    ids = torch.cat([*parts, ids[1].repeat(counts[0])[:counts[0] + 4 + counts[1] % 2 + 1]])[None]
-    kinds = {key: (ids == token).long() for key in ("mm_token_type_ids", "token_type_ids")}
-    named = {key: value for key, value in kinds.items() if key in models.forward_parameters(model)}
-    return dict(input_ids=ids, labels=ids.masked_fill(ids == token, -100), **images, **named)
+    # A model may take the tokens of one type for a prefix, which has no gaps.
+    gap = 0 if "token_type_ids" in models.forward_parameters(model) else 2
+    first, second = (ids.new_full((count, ), token) for count in counts)
+    text = ids[1].repeat(counts[0])[:counts[0] + 2 * gap + 1 + counts[1] % 2]
+    ids = torch.cat([ids[0, :gap], first, ids[0, 2:2 + gap], second, text])[None]
+    return dict(input_ids=ids, labels=ids.masked_fill(ids == token, -100), **images, **_token_types(model, ids))
+
+
+def _token_types(model: PreTrainedModel, ids: torch.Tensor) -> Batch:
+    keys = {"mm_token_type_ids", "token_type_ids"}.intersection(models.forward_parameters(model))
+    return {key: (ids == media.image_token(model.config)).long() for key in sorted(keys)}

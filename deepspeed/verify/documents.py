@@ -65,6 +65,8 @@ def attends_across_documents(model: nn.Module, packed: Batch, **options: bool) -
     """Whether a change to the first document of a packed batch changes the others' logits. `options` go to forward."""
     ids = packed["input_ids"].clone()
     ids[:, :9] = ids[:, :9].flip(1)
-    first, second = (model(input_ids=tokens, position_ids=packed["position_ids"], **options).logits[:, 9:]
-                     for tokens in (packed["input_ids"], ids))
+    first, second = (model(**{
+        **packed, "input_ids": tokens,
+        "labels": None
+    }, **options).logits[:, 9:] for tokens in (packed["input_ids"], ids))
     return bool((first - second).norm() > 1e-5 * first.norm())

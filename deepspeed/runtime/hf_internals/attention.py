@@ -37,6 +37,9 @@ class Pattern(NamedTuple):
     kind: str
     value: Any = None
 
+    def has(self, kind: str) -> bool:
+        return self.kind == kind or (self.kind in ("and", "or") and any(part.has(kind) for part in self.value))
+
 
 def read_pattern(mask_function: Callable) -> Pattern:
     """Its kind is "unknown", and its value a name, if any part is not one of transformers' own."""

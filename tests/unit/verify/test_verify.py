@@ -66,13 +66,35 @@ def test_unlike_architectures_are_exact(ranks, kind, values):
     assert results == dict.fromkeys(CHECKS, "exact"), report.as_text()
 
 
-@pytest.mark.parametrize("kind, cause", [("lfm2", "mixes tokens outside attention"), ("bloom", "cannot wrap")])
-def test_others_are_refused_with_their_cause(ranks, kind, cause):
-    report, _ = run(ranks, kind, values=dict(full_attn_idxs=[1]))
-    assert report.result == "refused" and cause in report.as_text()
+@pytest.mark.parametrize("kind, kinds, gathered", [("lfm2", ["conv", "full_attention"], []),
+                                                   ("bloom", ["attention"], ["backbone"])])
+def test_the_report_says_what_ran_and_what_was_not_sliced(ranks, kind, kinds, gathered):
+    report, _ = run(ranks, kind, values=dict(full_attn_idxs=[5]))
+    assert (report.result, report.layer_kinds, report.gathered) == ("exact", kinds, gathered)
+    assert ("Not sliced" in report.as_text()) == bool(gathered)
 
 
-@pytest.mark.parametrize("kind, result", [("mamba2", "refused"), ("cpmant", "refused"), ("emu3", "exact"),
+def test_a_leak_between_documents_with_a_size_of_1_is_a_mismatch(ranks):
+    config = dict(sequence_parallel=dict(size=1, allow_token_mixing=True))
+    _, results = run(ranks, "lfm2", config, values=dict(full_attn_idxs=[1]))
+    assert results == dict.fromkeys(CHECKS, "exact") | dict(packed="mismatch")
+
+
+@pytest.mark.parametrize("kind, head, steps", [
+    ("qwen3_vl", "Qwen3VLForConditionalGeneration", ["plain", "packed", "padded", "prompt-masked", "images"]),
+    ("qwen2", "Qwen2ForSequenceClassification", ["plain", "padded"]),
+])
+def test_the_config_chooses_the_head(ranks, kind, head, steps):
+    report, results = run(ranks, kind, values=dict(architectures=[head]))
+    assert results == dict.fromkeys(["load", *steps, "save"], "exact"), report.as_text()
+
+
+def test_a_refusal_has_its_cause(ranks):
+    report, _ = run(ranks, "blt", values={})
+    assert report.result == "refused" and "cannot wrap" in report.as_text()
+
+
+@pytest.mark.parametrize("kind, result", [("mamba2", "exact"), ("cpmant", "refused"), ("emu3", "exact"),
                                           ("exaone", "exact")],
                          ids=[
                              "widths tied by a product", "embeddings beyond the head", "the text part of a model",

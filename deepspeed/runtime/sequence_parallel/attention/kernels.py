@@ -78,6 +78,7 @@ class _Dense:
 
     def __init__(self, context: SequenceContext, pattern: Pattern, *, additive: bool) -> None:
         self._additive, self._device = additive, context.position_ids.device
+        self._is_causal = pattern.has("causal") and not pattern.has("block")
         start_BS, stop_BS, valid_BS = self._rule = (*key_ranges(context, pattern), context.attention_mask)
         self._tiles = TiledAttention(*self._rule, self._device, needs_mask=additive)
         self._small_tiles = self._tiles if additive else None
@@ -100,6 +101,10 @@ class _Dense:
         if stock and kwargs.get("s_aux") is not None:
             raise ValueError(f"{module.name} has attention sinks, which sdpa would leave out. Load the model with a "
                              "flash attention that has them, or with flex_attention.")
+        if stock and self._is_causal and not getattr(module, "is_causal", True) and not kwargs.get("is_causal"):
+            raise ValueError(
+                f"{module.name} is bidirectional but has a causal mask, which sdpa follows only in a padded "
+                'batch. Pass the token_type_ids that its processor makes, or load it with "eager".')
         kwargs = _without(kwargs, "is_causal", "sliding_window", *VARLEN_ARGUMENTS)
         dropout = kwargs.get("dropout", 0.0)
         is_plain = stock and not args and all(kwargs.get(key) is None for key in ("softcap", "position_bias"))

@@ -25,7 +25,9 @@ def _ranges(context: SequenceContext, pattern: Pattern) -> tuple[torch.Tensor, t
         return (starts.amax(0), stops.amin(0)) if kind == "and" else (starts.amin(0), stops.amax(0))
     if kind == "block":
         blocks_BS = (value if value.shape[1] == length else gather_sequence(value, context.group)).cpu()
-        return _runs((blocks_BS != blocks_BS.roll(1, 1)) | (blocks_BS < 0))
+        begins_BS = (blocks_BS != blocks_BS.roll(1, 1)) | (blocks_BS < 0)
+        _refuse_split_blocks(context, blocks_BS, begins_BS)
+        return _runs(begins_BS)
     if kind == "chunk":
         start_BS = index_BS - context.chunk_positions % value
         return start_BS, start_BS + value
@@ -33,6 +35,18 @@ def _ranges(context: SequenceContext, pattern: Pattern) -> tuple[torch.Tensor, t
         return index_BS - value, index_BS + value + 1
     start_BS = index_BS - value + 1 if kind == "behind" else torch.zeros_like(index_BS)
     return start_BS, index_BS + 1 if kind == "causal" else torch.full_like(index_BS, length)
+
+
+def _refuse_split_blocks(context: SequenceContext, blocks_BS: torch.Tensor, begins_BS: torch.Tensor) -> None:
+    """Their tokens would see each other across the gap, which no range of keys can say."""
+    used_BS = (blocks_BS >= 0) & context.attention_mask
+    documents_N, runs_N = (marks.flatten().cumsum(0)[used_BS.flatten()]
+                           for marks in (context.document_starts, begins_BS | context.document_starts))
+    if used_BS.any() and len(runs_N.unique()) > len(
+        (documents_N * (blocks_BS.max() + 1) + blocks_BS[used_BS]).unique()):
+        raise ValueError(
+            "Tokens that all see each other, such as a prefix, must lie next to each other under sequence "
+            "parallelism. Check the batch's token_type_ids.")
 
 
 def _runs(begins_BS: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -80,7 +80,7 @@ class SequenceMask(BlockMask):
     @property
     def looks_ahead(self) -> bool:
         """Whether it lets some tokens see later ones, as those of an image."""
-        return "'block'" in repr(self.pattern)
+        return self.pattern.has("block")
 
     def of_segment(self, segment: Segment, valid_BS: torch.Tensor, like: torch.Tensor) -> object:
         """The mask that transformers would make for these tokens alone, for the dtype and device of `like`."""

@@ -11,6 +11,9 @@ import transformers
 
 import deepspeed
 from deepspeed import comm as dist
+from deepspeed.runtime.hf_internals.attention import Pattern
+from deepspeed.runtime.sequence_parallel.attention.patterns import key_ranges
+from deepspeed.runtime.sequence_parallel.data.documents import context_of_one_rank
 from deepspeed.verify.oracle import labelled_tokens
 from unit.common import DistributedTest
 from unit.oracle import device, engine_step, model_loss, padded_batch, plain_step, random_batch, saved, tiny_config
@@ -144,6 +147,16 @@ class TestImagesAndVideo(DistributedTest):
         batches[1]["input_ids"][:, 10:14] = 95
         batches[1]["pixel_values"] = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(device())
         assert_replicas_are_exact(lambda: vision_language_model("llava"), batches)
+
+
+def test_a_block_of_tokens_with_a_gap_is_refused():
+    ids = torch.zeros(1, 6, dtype=torch.long)
+    context = context_of_one_rank(dict(input_ids=ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]])),
+                                  gaps_split=False)
+    start, stop = key_ranges(context, Pattern("block", torch.tensor([[0, 0, -1, 0, 0, -1]])))
+    assert (start.tolist(), stop.tolist()) == ([[0, 0, 2, 3, 3, 5]], [[2, 2, 3, 5, 5, 6]])
+    with pytest.raises(ValueError, match="must lie next to each other"):
+        key_ranges(context, Pattern("block", torch.tensor([[0, -1, 0, 0, 0, -1]])))
 
 
 def classifier(kind="qwen2", **overrides):

@@ -31,7 +31,7 @@ from unit.common import DistributedTest, gpu_count
 from unit.oracle import assert_same_step, engine_step, packed_batch, padded_batch, plain_step, random_batch, tiny_model
 
 from . import scripts
-from .test_attention import MODELS
+from .test_attention import MODELS, oracle_for
 
 SINKS = ("gpt_oss",
          dict(head_dim=8,
@@ -118,7 +118,8 @@ def batch_of(data):
 
 def check(model, data, attention):
     kind, sizes = model
-    want = plain_step(tiny_model(kind, "eager", **sizes), [batch_of(data)])
+    oracle = oracle_for("temperature" if kind == "llama4_text" else "", data)
+    want = plain_step(tiny_model(kind, "eager", **sizes), [batch_of(data)], oracle)
     trained = tiny_model(kind, "eager", **sizes)
     trained.config._attn_implementation = attention
     with stand_ins():

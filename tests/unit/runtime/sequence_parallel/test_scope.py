@@ -361,7 +361,15 @@ class OwnHead(transformers.Qwen2PreTrainedModel):
         return dict(logits=self.model(input_ids, **kwargs).last_hidden_state.amax(1))
 
 
+def with_a_bidirectional_layer():
+    model = tiny_model()
+    model.model.layers[1].self_attn.is_causal = False
+    return model
+
+
 UNFIT = {
+    "Qwen2Attention is bidirectional but has a causal mask":
+    with_a_bidirectional_layer,
     "layers.1.self_attn .Qwen2Attention. computes attention without":
     with_own_attention,
     "Qwen2ForCausalLM works on its attention mask itself":
