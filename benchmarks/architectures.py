@@ -24,7 +24,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from deepspeed.runtime.hf_internals import small_configs
-from deepspeed.verify.checks import verify
+from deepspeed.verify.checks import NO_IMAGES, verify
 from deepspeed.verify.ranks import RankPool
 from deepspeed.verify.report import EXACT, FAILED, MISMATCH, NOT_TRIED, REFUSED, UNBUILT, Check
 from deepspeed.verify.settings import make_settings
@@ -165,6 +165,8 @@ def outcome_of(head: str, model_type: str, ranks: RankPool, block: dict) -> Outc
         return Outcome(Check("build", UNBUILT, reason=f"It has no default config. {describe_error(error)}"), [], [])
     if head != "causal":
         config.architectures = ["ForSequenceClassification" if head == "pooled" else "ForConditionalGeneration"]
+    if head == "pooled" and "is_decoder" in vars(config):
+        config.is_decoder = False
     options, seed = dict(tiled_mlp=True, checkpointing=True), 0
     while True:
         given = {"zero_optimization": {"stage": 3}, "sequence_parallel": dict(block, tiled_mlp=options["tiled_mlp"])}
@@ -185,7 +187,7 @@ def outcome_of(head: str, model_type: str, ranks: RankPool, block: dict) -> Outc
         else:
             break
     if head == "vision" and report.result == EXACT and all(check.name != "images" for check in report.checks):
-        report.checks.append(Check("images", NOT_TRIED, reason="Its config names no token for images."))
+        report.checks.append(Check("images", NOT_TRIED, reason=NO_IMAGES))
     worst = max((check for check in report.checks if check.result == report.result), key=lambda one: one.error or 0)
     return Outcome(worst, report.layer_kinds, report.gathered)
 

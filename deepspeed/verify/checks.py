@@ -30,6 +30,7 @@ from .trial import Trial, run_trial
 
 # Under a wider limit, a halved gradient would pass.
 _MAX_USEFUL_LIMIT = 0.5
+NO_IMAGES = "Images were not checked, since this model does not take the made-up ones."
 
 
 def verify(config: PretrainedConfig,
@@ -132,10 +133,15 @@ class _Comparison:
             try:
                 if kind == "packed":
                     self._choose_losses(copy.deepcopy(self._model), self._batches(self._model, kind)[0])
+                elif kind == "padded" and models.pools_a_sequence(self._model) and self._leaves_out_padding():
+                    self._losses[kind] = each_document_alone
                 wanted[kind] = self._plain(copy.deepcopy(self._model), kind)
             except Exception as error:
                 reason = f"Plain PyTorch fails on a {kind} batch. {describe_error(error)}"
-                untried.append(Check(kind, NOT_TRIED, reason=reason))
+                if kind == "images":
+                    self._report.notes.append(f"{NO_IMAGES} {describe_error(error)}")
+                else:
+                    untried.append(Check(kind, NOT_TRIED, reason=reason))
         return wanted, untried
 
     def _round(self, ranks: RankPool, trial: Trial, wanted: dict[str, Step], limit: StepErrors,
@@ -227,16 +233,24 @@ class _Comparison:
             raise ArithmeticError("The gradient is not finite.")
         return step
 
+    def _leaves_out_padding(self) -> bool:
+        """An encoder may pool a padding token. Long RoPE and a query temperature count padding on one device too."""
+        model = self._model
+        counts_padding = (models.rope_depends_on_length(models.text_config(model.config))
+                          or any(map(models.has_query_temperature, model.modules())))
+        is_causal = not models.pools_a_sequence(model) or models.is_known_to_be_causal(
+            models.path_to_backbone(model)[-1])
+        return self._trial.settings.sp_size > 1 and is_causal and not counts_padding
+
     def _choose_losses(self, model: PreTrainedModel, packed: Batch) -> None:
         """Each document alone, if the set-up is to keep them apart. A note says if plain transformers does not."""
         settings, notes = self._trial.settings, self._report.notes
         leaks, note = attends_across_documents(model, packed), "Plain transformers lets this model's packed documents "
         if settings.sp_size > 1 or settings.has_block:
-            # These two follow the length of the padded batch, also on one device.
+            # It follows the highest position of the batch, also on one device.
             has_long_rope = models.rope_depends_on_length(models.text_config(model.config))
-            counts_padding = has_long_rope or any(map(models.has_query_temperature, model.modules()))
             self._losses["packed"] = model_loss if has_long_rope and not leaks else each_document_alone
-            self._losses["padded"] = model_loss if counts_padding or settings.sp_size == 1 else each_document_alone
+            self._losses["padded"] = each_document_alone if self._leaves_out_padding() else model_loss
             notes += [f"{note}see each other. SP does not, so it was compared with each one alone."] * leaks
         elif leaks:
             notes.append(f'{note}see each other, and so does this set-up. "sequence_parallel": {{"size": 1}} keeps '

@@ -25,6 +25,10 @@ def split_documents(batch: Batch) -> list[Batch]:
 
 def each_document_alone(model: Any, batch: Batch) -> torch.Tensor:
     """A loss for `plain_step`. A router's balancing loss is still that of all the batch's tokens together."""
+    if batch["labels"].ndim == 1:
+        samples = split_documents({key: tensor for key, tensor in batch.items() if key != "labels"})
+        pairs = zip(samples, batch["labels"].split(1), strict=True)
+        return torch.stack([model(**sample, labels=label).loss for sample, label in pairs]).mean()
     if not getattr(models.text_config(model.config), "output_router_logits", False):
         return token_mean(model, split_documents(batch))
     backbone, places = models.path_to_backbone(model)[-1], _places_of_documents(batch)

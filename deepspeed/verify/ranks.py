@@ -147,9 +147,9 @@ def _serve(pipe: Connection, folder: Path, backend: str) -> None:
                                world_size=count)
     while True:
         function, args = pipe.recv()
-        if not gc.get_freeze_count():
-            # Each engine collects garbage, which need not look at all that has been imported.
-            gc.freeze()
+        # Each engine collects garbage, which need not look at all that has been imported.
+        gc.collect()
+        gc.freeze()
         try:
             function(*args)
             pipe.send(None)

@@ -71,6 +71,8 @@ def parts_that_need_whole_documents(backbone: "PreTrainedModel", adapted: set[nn
 
     It is the backbone itself if that makes its masks or positions in a way of its own.
     """
+    if any(_embeds_neighbours(child) and child not in adapted for child in backbone.children()):
+        return {backbone}
     layers = [layer for layer in models.attention_layers(backbone).values() if layer not in adapted]
     parts = {layer for layer in layers if _works_on_pairs(layer)}
     parts.update(
@@ -87,6 +89,11 @@ def parts_that_need_whole_documents(backbone: "PreTrainedModel", adapted: set[nn
             or any(part is backbone or not _can_run_apart(part) for part in parts)):
         return {backbone}
     return parts
+
+
+def _embeds_neighbours(module: nn.Module) -> bool:
+    """Whether it is an embedding that shifts its tokens, as one of trigrams does."""
+    return type(module).__name__.endswith("Embeddings") and "pad" in names_used(module)
 
 
 def _works_on_pairs(layer: nn.Module) -> bool:

@@ -179,6 +179,11 @@ HEADS = {
     "a hybrid": (dict(kind="qwen3_5_text", **DELTA), [2, 0]),
     "first token": (dict(kind="bert", **NO_DROPOUT), [2, 0, 1]),
     "all layers on whole documents": (dict(kind="megatron-bert", **NO_DROPOUT), [2, 0, 1]),
+    "trigrams": (dict(kind="mobilebert",
+                      embedding_size=16,
+                      intra_bottleneck_size=16,
+                      normalization_type="layer_norm",
+                      **NO_DROPOUT), [2, 0, 1]),
     "mean": (dict(kind="modernbert", classifier_pooling="mean", bos_token_id=1, eos_token_id=2), [2, 0, 1]),
 }
 
