@@ -330,11 +330,11 @@ def test_the_readme_has_only_figures_of_the_benchmarks():
 
 
 def test_the_readme_has_the_counts_of_model_types():
-    row = re.search(r"^\|( \d+ \|){6}", SECTIONS["model-types.md#model-types"], re.MULTILINE)[0]
-    exact, partly_tried, refused, not_built, mismatch, failed = map(int, re.findall(r"\d+", row))
+    row = re.search(r"^\| Causal language models \|( \d+ \|){7}", SECTIONS["model-types.md#model-types"], re.MULTILINE)[0]
+    total, exact, partly_tried, refused, not_built, mismatch, failed = map(int, re.findall(r"\d+", row))
     stated = re.search(r"(\d+) causal language models, \[(\d+) are exact.*?(\d+) are refused, and (\d+) could not",
                        SECTIONS["README.md#limits"], re.DOTALL)
-    assert list(map(int, stated.groups())) == [exact + refused + not_built, exact, refused, not_built]
+    assert list(map(int, stated.groups())) == [total, exact, refused, not_built]
     assert partly_tried == mismatch == failed == 0
 
 

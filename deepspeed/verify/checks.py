@@ -238,8 +238,9 @@ class _Comparison:
         model = self._model
         counts_padding = (models.rope_depends_on_length(models.text_config(model.config))
                           or any(map(models.has_query_temperature, model.modules())))
-        is_causal = not models.pools_a_sequence(model) or models.is_known_to_be_causal(
-            models.path_to_backbone(model)[-1])
+        layers = models.attention_layers(models.path_to_backbone(model)[-1]).values()
+        is_causal = not models.pools_a_sequence(model) or (bool(layers) and all(
+            getattr(layer, "is_causal", models.uses_the_registry(layer)) for layer in layers))
         return self._trial.settings.sp_size > 1 and is_causal and not counts_padding
 
     def _choose_losses(self, model: PreTrainedModel, packed: Batch) -> None:

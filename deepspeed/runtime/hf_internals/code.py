@@ -6,6 +6,7 @@
 import functools
 from collections.abc import Iterator
 from types import CodeType, FunctionType, MethodType
+from typing import Any
 
 from torch import nn
 

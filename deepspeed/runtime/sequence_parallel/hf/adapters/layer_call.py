@@ -92,7 +92,7 @@ def aside() -> Iterator[None]:
 
 @contextmanager
 def without_zero_weights(module: torch.nn.Module) -> Iterator[None]:
-    """For a trial, with the weights gathered. A new branch often starts at zero, and mixes once it has been trained."""
+    """For a trial, with the weights gathered. A new branch often starts at zero, and mixes once it is trained."""
     zeros = [param.data for param in module.parameters() if param.is_floating_point() and not param.data.any()]
     generator = torch.Generator("cpu").manual_seed(0)
     try:
