@@ -330,7 +330,8 @@ def test_the_readme_has_only_figures_of_the_benchmarks():
 
 
 def test_the_readme_has_the_counts_of_model_types():
-    row = re.search(r"^\| Causal language models \|( \d+ \|){7}", SECTIONS["model-types.md#model-types"], re.MULTILINE)[0]
+    row = re.search(r"^\| Causal language models \|( \d+ \|){7}", SECTIONS["model-types.md#model-types"],
+                    re.MULTILINE)[0]
     total, exact, partly_tried, refused, not_built, mismatch, failed = map(int, re.findall(r"\d+", row))
     stated = re.search(r"(\d+) causal language models, \[(\d+) are exact.*?(\d+) are refused, and (\d+) could not",
                        SECTIONS["README.md#limits"], re.DOTALL)

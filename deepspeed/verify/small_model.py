@@ -17,7 +17,7 @@ from transformers import PretrainedConfig, PreTrainedModel
 from deepspeed.runtime.hf_internals import models, small_configs
 
 from .batches import make_batch
-from .oracle import FLOOR, LEARNING_RATE, TOLERANCE, plain_step, relative_errors
+from .oracle import FLOOR, LEARNING_RATE, TOLERANCE, plain_step, relative_errors, whole_weights
 
 _MAX_PARAMETERS = 60_000_000
 
@@ -92,6 +92,8 @@ def write_small_model(config: PretrainedConfig,
             _randomize(model)
             _reduce_sensitivity(model)
             model.save_pretrained(folder)
+            if any(relative_errors(*(whole_weights(loader.load(folder)) for _ in range(2))).values()):
+                raise CannotBuild("transformers does not load the weights that it has saved for it.")
             try_out(loader.load(folder))
             # A forward may leave state behind, which the ranks' models lack.
             return loader.load(folder)
