@@ -76,11 +76,13 @@ def main() -> None:
             with RankPool(size, timeout=1800) as ranks:
                 for layer in options.layers:
                     peaks = []
-                    for length in options.lengths:
+                    # The time of Mamba's torch kernel grows with the square of the length.
+                    lengths = [length // (4 if layer == "Mamba" else 1) for length in options.lengths]
+                    for length in lengths:
                         if failure := ranks.run(measure, layer, length, path := Path(folder, "peak")):
                             sys.exit(failure.trace or failure.reason)
                         peaks.append(int(path.read_text()))
-                    slopes[layer].append((peaks[1] - peaks[0]) / (options.lengths[1] - options.lengths[0]))
+                    slopes[layer].append((peaks[1] - peaks[0]) / (lengths[1] - lengths[0]))
     print_header("KiB for each token", *(f"SP {size}" for size in options.sizes), "Against 1/SP")
     over = []
     for layer, own in slopes.items():

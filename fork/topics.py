@@ -105,6 +105,7 @@ TOPICS = [
         needs=["loss", "zero"],
         files=f"""{SP}/ deepspeed/sequence/ {HF}/attention.py {HF}/checkpointing.py {HF}/loaders.py {HF}/models.py
             {HF}/callers.py {HF}/code.py {HF}/media.py {HF}/mixers.py docs/trainer.md
+            deepspeed/verify/documents.py
             deepspeed/utils/method_patching.py deepspeed/utils/moved.py tests/unit/utils/test_moved.py
             docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md {T}/sequence_parallel/
             {T}/saving/test_export.py {T}/saving/test_qlora.py {T}/saving/test_waiting.py

@@ -73,7 +73,6 @@ def predicts_next_token(model: "PreTrainedModel") -> bool:
     return model.can_generate() and not model.config.is_encoder_decoder and not _takes_shifted_labels(type(model))
 
 
-@torch.compiler.assume_constant_result
 def _takes_shifted_labels(kind: Any) -> bool:
     """The decoders of encoder-decoder models compare each token's logits with the label in the same place."""
     return kind.__module__.startswith("transformers.") and _has_unshifted_cross_entropy(inspect.unwrap(kind.forward))
@@ -81,7 +80,8 @@ def _takes_shifted_labels(kind: Any) -> bool:
 
 @functools.cache
 def _has_unshifted_cross_entropy(forward: FunctionType) -> bool:
-    if not forward.__module__.startswith("transformers.") or "CrossEntropyLoss" not in forward.__code__.co_names:
+    if not str(getattr(forward, "__module__",
+                       "")).startswith("transformers.") or "CrossEntropyLoss" not in forward.__code__.co_names:
         return False
     code = re.sub(r'(?s)""".*?"""|#[^\n]*', "", inspect.getsource(forward))
     return not re.search(r"loss_function|shift|roll|labels\[", code)

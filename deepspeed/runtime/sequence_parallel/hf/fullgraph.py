@@ -54,7 +54,7 @@ def forward_on_slice(path: list["PreTrainedModel"], group: ProcessGroup, forward
     kind, window, unfit = _facts(path[-1])
     tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
     positions: Any = inputs.get("position_ids")
-    if inputs.get("labels") is not None and inputs.get("shift_labels") is None and models.predicts_next_token(path[0]):
+    if inputs.get("labels") is not None and inputs.get("shift_labels") is None and _predicts_next_token(path[0]):
         problem = "labels without shift_labels"
     elif LOSS_WEIGHT in inputs:
         problem = "a batch from engine.shard_loader"
@@ -90,6 +90,11 @@ def loss(loss_function: Callable, /, *args: object, **kwargs: object) -> Any:
     if TRACE.shift_labels is not None and models.is_stock_loss(loss_function):
         kwargs["shift_labels"] = TRACE.shift_labels
     return loss_function(*args, **kwargs)
+
+
+@torch.compiler.assume_constant_result
+def _predicts_next_token(model: "PreTrainedModel") -> bool:
+    return models.predicts_next_token(model)
 
 
 @torch.compiler.assume_constant_result

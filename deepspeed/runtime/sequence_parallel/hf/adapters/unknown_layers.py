@@ -32,7 +32,7 @@ _LIBRARIES = ("torch.", "transformers.", "peft.", "deepspeed.", "bitsandbytes.",
 def unknown_layers(module: nn.Module, known: set[nn.Module]) -> Iterator[nn.Module]:
     """The outermost parts of `module` whose forward comes from no library, and that hold nothing `known`."""
     for child in module.children():
-        is_own = not type(child).forward.__module__.startswith(_LIBRARIES)
+        is_own = not (getattr(type(child).forward, "__module__", None) or "").startswith(_LIBRARIES)
         # Experts round differently when they get other tokens beside the last.
         if is_own and known.isdisjoint(
                 child.modules()) and not (mixers.holds_attention(child) or models.holds_a_router(child)):
