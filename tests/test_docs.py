@@ -177,8 +177,14 @@ def adapter(run):
         exec(parity_test, names)
     finally:
         names["handle"].remove()
-    with pytest.raises(AssertionError):
-        exec(parity_test, names)
+    # The page's test must notice an adapter that leaves the layer on its slice.
+    names["on_slice"] = lambda context, forward, hidden: forward(hidden)
+    handle = adapters.register_layer_adapter(names["TokenShiftAdapter"]())
+    try:
+        with pytest.raises(AssertionError):
+            exec(parity_test, names)
+    finally:
+        handle.remove()
 
 
 def strategy(run):
