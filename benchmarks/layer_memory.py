@@ -34,7 +34,7 @@ LAYERS: dict[str, tuple[str, dict]] = {
                                               mlp_layer_types=["dense"])),
     "Mamba 2": ("nemotron_h", dict(layers_block_type=["linear_attention"], mamba_num_heads=16, mamba_head_dim=32,
                                    n_groups=4, ssm_state_size=32, chunk_size=64)),
-    "Mamba": ("mamba", dict(state_size=4)),
+    "Mamba": ("mamba", dict(state_size=16, intermediate_size=512)),
     "Short convolution": ("lfm2", dict(layer_types=["conv"], block_auto_adjust_ff_dim=False)),
     "Eager attention": ("gemma2", dict(layer_types=["full_attention"], head_dim=32, attn_implementation="eager")),
     "Indexed attention": ("deepseek_v32", dict(num_key_value_heads=8, kv_lora_rank=64, q_lora_rank=64, v_head_dim=32,
@@ -77,7 +77,7 @@ def main() -> None:
                 for layer in options.layers:
                     peaks = []
                     # The time of Mamba's torch kernel grows with the square of the length.
-                    lengths = [length // (4 if layer == "Mamba" else 1) for length in options.lengths]
+                    lengths = [length // (8 if layer == "Mamba" else 1) for length in options.lengths]
                     for length in lengths:
                         if failure := ranks.run(measure, layer, length, path := Path(folder, "peak")):
                             sys.exit(failure.trace or failure.reason)

@@ -16,7 +16,7 @@ from unit.common import DistributedTest, gpu_count
 from unit.oracle import (assert_loaded, assert_same_step, assert_same_weights, device, engine_config, engine_step,
                          packed_batch, padded_batch, plain_step, random_batch, saved, sgd_engine, tiny_model,
                          whole_weights)
-from unit.runtime.sequence_parallel import scripts, test_trainer, trainers
+from unit.runtime.sequence_parallel import families, scripts, test_beyond_text, test_trainer, trainers
 
 OFFLOAD = dict(offload_param=dict(device="cpu", pin_memory=True),
                offload_optimizer=dict(device="cpu", pin_memory=True))
@@ -215,3 +215,16 @@ class TestGpusTrainer(OnGpus, TrainerPaths):
 
 class TestGpusWithoutSetDevice(OnGpus, PathsWithoutSetDevice):
     pass
+
+
+class TestTodaysModels(DistributedTest):
+    backend = "simulated"
+
+    @pytest.mark.parametrize("kind", ["qwen3_5_text", "nemotron_h", "gpt_oss", "deepseek_v32", "minimax", "bloom"])
+    def test_token_mixers(self, kind):
+        families.assert_each_alone(lambda: families.checkpointed(families.family(kind)))
+
+    @pytest.mark.parametrize("media", [["images and video"], ["text", "a video alone"]], ids=["sliced", "replicas"])
+    def test_images_and_video(self, media):
+        test_beyond_text.assert_replicas_are_exact(
+            test_beyond_text.qwen, [test_beyond_text.media_batch(*test_beyond_text.MEDIA[name]) for name in media])

@@ -40,6 +40,16 @@ def _histogram(values, bins=100, min=0, max=0):
     return torch.histc(values.cpu().double(), bins, min, max).to(values)
 
 
+def _convolution(values, weight, bias, *options):
+    assert weight.device == values.device
+    return torch.convolution(values.cpu(), weight.cpu(), bias if bias is None else bias.cpu(), *options).to(values.device)
+
+
+def _convolution_backward(grad, values, weight, *options):
+    grads = torch.ops.aten.convolution_backward(grad.cpu(), values.cpu(), weight.cpu(), [grad.shape[1]], *options)
+    return tuple(one if one is None else one.to(values.device) for one in grads)
+
+
 def register():
     torch.ops.load_library(build.library())
     torch.utils.rename_privateuse1_backend(DEVICE)
@@ -66,3 +76,5 @@ def register():
     # torch.accelerator then leaves the allocator alone, which has no cache and no statistics.
     torch._C._accelerator_isAllocatorInitialized = lambda: False
     _kernels.impl("histc", _histogram, "PrivateUse1")
+    _kernels.impl("convolution_overrideable", _convolution, "PrivateUse1")
+    _kernels.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
