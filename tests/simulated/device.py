@@ -42,7 +42,8 @@ def _histogram(values, bins=100, min=0, max=0):
 
 def _convolution(values, weight, bias, *options):
     assert weight.device == values.device
-    return torch.convolution(values.cpu(), weight.cpu(), bias if bias is None else bias.cpu(), *options).to(values.device)
+    return torch.convolution(values.cpu(), weight.cpu(), bias if bias is None else bias.cpu(),
+                             *options).to(values.device)
 
 
 def _convolution_backward(grad, values, weight, *options):
