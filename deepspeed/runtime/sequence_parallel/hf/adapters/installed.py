@@ -43,6 +43,10 @@ def _outermost_matches(adapters: list[LayerAdapter], modules: list[nn.Module]) -
     return found
 
 
+def _inside(matches: list[Match]) -> set[nn.Module]:
+    return {inner for _, module in matches for inner in module.modules()}
+
+
 class ModelAdapters:
     """Those of layers stay installed until `remove()`, since a checkpoint runs layers again in backward.
 
@@ -78,10 +82,11 @@ class ModelAdapters:
             if not mixes_tokens(adapter) and (self._has_slices or not getattr(adapter, "needs_slices", True))
             for match in _outermost_matches([adapter], layers)
         ] + mixers
-        self.on_models *= self._has_slices
+        if not self._has_slices:
+            self.on_models = []
         if self.gathers_backbone:
             self.on_layers, self.on_models, mixers = [], mixers + self.on_models, []
-        self.in_mixers = {inner for _, module in mixers for inner in module.modules()}
+        self.in_mixers = _inside(mixers)
         self.has_mixers = bool(self.covered_modules())
         whole = [match.module for match in mixers if isinstance(match.adapter, GatheredLayer)]
         whole += [part for adapter, part in self.on_models if mixes_tokens(adapter)]
@@ -102,19 +107,19 @@ class ModelAdapters:
         self._finds_mixers = not (self._allow_token_mixing or models.accelerate_allows_token_mixing()
                                   or has_whole_adapter)
         if not self._finds_mixers:
-            return found * self._has_slices
-        adapted = {inner for _, module in found for inner in module.modules()}
+            return found if self._has_slices else []
+        adapted = _inside(found)
         found += [Match(GatheredLayer({one}), one) for one in layers if self._tried.get(one) and one not in adapted]
-        adapted.update(inner for _, module in found for inner in module.modules())
+        adapted = _inside(found)
         text = set(models.text_modules(backbone).values())
         found += _outermost_matches([RecurrentLayer(), IndexedAttention()],
                                     [one for one in layers if one in text and adapted.isdisjoint(one.modules())])
-        adapted.update(inner for _, module in found for inner in module.modules())
+        adapted = _inside(found)
         parts = hf_mixers.parts_that_need_whole_documents(backbone, adapted)
         if backbone in parts:
             return [Match(GatheredBackbone(backbone, generates=self._path[0].can_generate()), backbone)]
         gathered = _outermost_matches([GatheredLayer(parts)], layers)
-        inside = {inner for _, module in gathered for inner in module.modules()}
+        inside = _inside(gathered)
         return [match for match in found if match.module not in inside] + gathered
 
     def covered_modules(self) -> set[nn.Module]:

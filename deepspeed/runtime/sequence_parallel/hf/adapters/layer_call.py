@@ -12,6 +12,8 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_unflatten
 
+from deepspeed.comm.flags import all_reduce_any
+
 from ...context import SequenceContext
 from ...data.keys import is_whole_media
 
@@ -66,6 +68,11 @@ class LayerCall:
         """With these in the place of the values of `arguments`."""
         args, kwargs = tree_unflatten(values, self._structure)
         return self._forward(*args, **kwargs)
+
+
+def on_any_rank(context: SequenceContext, finding: bool) -> bool:
+    """So that the group acts alike on a trial. A collective."""
+    return all_reduce_any([finding], context.group)[0] if context.layout.size > 1 else finding
 
 
 def part_of(tensor: torch.Tensor, dim: int, samples: slice, tokens: slice) -> torch.Tensor:

@@ -14,14 +14,13 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from deepspeed import comm as dist
-from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.hf_internals import mixers
 from deepspeed.runtime.hf_internals.code import globals_used
 from deepspeed.utils.patching import Handle, Patch
 
 from ...context import SequenceContext, SliceLayout
 from .gathered import on_whole_documents
-from .layer_call import TRIAL_TOKENS, LayerCall, aside, without_zero_weights
+from .layer_call import TRIAL_TOKENS, LayerCall, aside, on_any_rank, without_zero_weights
 from .mixer_kernels import KernelOnSlice
 from .wrapping import wrap_forward
 
@@ -51,8 +50,7 @@ class _Layer:
                 return forward(*args, **kwargs)
         if (mode := self._module.training) not in self._is_fit:
             is_unfit = not self._keeps_tokens_apart(context, LayerCall(context, forward, args, kwargs))
-            self._is_fit[mode] = not (all_reduce_any([is_unfit], context.group)[0]
-                                      if context.layout.size > 1 else is_unfit)
+            self._is_fit[mode] = not on_any_rank(context, is_unfit)
         if not self._is_fit[mode]:
             return on_whole_documents(self._module, context, forward, *args, **kwargs)
         output, missed = self._run(context, lambda: forward(*args, **kwargs), self._findings[mode])

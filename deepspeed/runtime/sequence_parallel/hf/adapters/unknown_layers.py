@@ -16,14 +16,13 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.hf_internals import mixers, models
 from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.utils.method_patching import MethodPatch, call_original
 from deepspeed.utils.patching import Patch
 
 from ...context import SequenceContext, current_context, use_context
-from .layer_call import LayerCall, aside, without_zero_weights
+from .layer_call import LayerCall, aside, on_any_rank, without_zero_weights
 
 _ROUNDING = 1e-5
 _LIBRARIES = ("torch.", "transformers.", "peft.", "deepspeed.", "bitsandbytes.", "liger_kernel.")
@@ -65,7 +64,7 @@ def _mixes_tokens(module: nn.Module, context: SequenceContext, call: LayerCall) 
         for part in (module, *inner):
             stack.enter_context(Patch(vars(part), training=False))
         differs = gather_once.call(inner, functools.partial(_last_token_differs, module, call), ())
-    return all_reduce_any([bool(differs)], context.group)[0] if context.layout.size > 1 else bool(differs)
+    return on_any_rank(context, bool(differs))
 
 
 def _last_token_differs(module: nn.Module, call: LayerCall) -> torch.Tensor:
