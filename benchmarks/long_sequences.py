@@ -22,7 +22,7 @@ import torch
 
 import side_by_side
 from side_by_side import FORK, RELEASE, cost
-from result_tables import print_table
+from result_tables import print_table, spread
 from training_steps import Job, prepare
 
 MIB = 2**20
@@ -182,11 +182,6 @@ def speed_table(options: argparse.Namespace) -> None:
         "", "plain", "0.20.3", "the fork", "efficiency of plain processes side by side", "of 0.20.3", "of the fork",
         "the fork's speed"
     ], rows)
-
-
-def spread(values: list[float]) -> str:
-    """The median, with the lowest and highest value."""
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def main() -> None:

@@ -20,23 +20,31 @@ class PeakMemory:
     """Above what is held when it is made."""
 
     def __init__(self) -> None:
-        gc.collect()
         self._on_cpu = get_accelerator().device_name() == "cpu"
+        self.forget_peak()
+        self._before = _resident("VmRSS") if self._on_cpu else get_accelerator().memory_allocated()
+
+    def forget_peak(self) -> None:
+        """What is held now still counts."""
+        gc.collect()
         if self._on_cpu:
             ctypes.CDLL("libc.so.6").malloc_trim(0)
             Path("/proc/self/clear_refs").write_text("5")
-            self._before = _resident("VmRSS")
         else:
             get_accelerator().reset_peak_memory_stats()
-            self._before = get_accelerator().memory_allocated()
 
-    def write_worst(self, path: Path) -> None:
+    def worst(self) -> int:
         """The most bytes on any rank so far. A collective."""
         own = (_resident("VmHWM") if self._on_cpu else get_accelerator().max_memory_allocated()) - self._before
         peaks = [0] * dist.get_world_size()
         dist.all_gather_object(peaks, own)
+        return max(peaks)
+
+    def write_worst(self, path: Path) -> None:
+        """A collective, in which the first rank writes."""
+        worst = self.worst()
         if dist.get_rank() == 0:
-            path.write_text(str(max(peaks)))
+            path.write_text(str(worst))
 
 
 def _resident(key: str) -> int:

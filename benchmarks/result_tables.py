@@ -3,9 +3,15 @@
 # DeepSpeed Team
 """Prints the benchmarks' results as Markdown."""
 
+import statistics
 from collections.abc import Iterable
 
 import torch
+
+
+def spread(values: list[float]) -> str:
+    """The median, with the lowest and highest value."""
+    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 def print_row(*cells: str) -> None:

@@ -27,5 +27,10 @@ def is_on(model: nn.Module) -> bool:
     return any(layer.gradient_checkpointing for layer in layers(model))
 
 
+def is_inside_forward(layer: nn.Module) -> bool:
+    """Whether its forward calls the checkpoint. In older releases its __call__ does."""
+    return type(layer).__call__ is nn.Module.__call__
+
+
 def layers(model: nn.Module) -> list[nn.Module]:
     return [module for module in model.modules() if hasattr(module, "gradient_checkpointing")]

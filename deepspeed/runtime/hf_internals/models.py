@@ -231,6 +231,23 @@ def mlps(module: nn.Module) -> Iterator[nn.Module]:
             yield from mlps(child)
 
 
+def outer_norms(backbone: nn.Module) -> list[nn.Module]:
+    """The norms of single tokens that lie outside the layers."""
+    return [child for child in backbone.children() if re.search("(RMS|Layer)Norm$", type(child).__name__)]
+
+
+def shows_inner_outputs(backbone: "PreTrainedModel", inputs: Mapping) -> bool:
+    """Whether this forward is to return something from inside the layers, such as their routers' logits."""
+    options = vars(backbone.config) | {key: value for key, value in inputs.items() if value is not None}
+    return any(value is True for key, value in options.items()
+               if key.lstrip("_").startswith("output_") and key != "output_hidden_states")
+
+
+def records_outputs(hook: object) -> bool:
+    """Whether it is one of the hooks that transformers leaves on modules, and that act only for such a forward."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
 def is_causal(backbone: "PreTrainedModel") -> bool:
     parts = (backbone.config, *attention_layers(backbone).values())
     return all(getattr(part, "is_causal", True) for part in parts)

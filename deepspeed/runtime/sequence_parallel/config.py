@@ -15,13 +15,26 @@ class MemoryConfig(NamedTuple):
     tiled_loss: bool | int = False
     tiled_mlp: bool | int = False
     offload_checkpoints: bool = False
+    tiled_layers: bool = True
+
+
+class AttentionSplit(NamedTuple):
+    """How the fork's strategies split attention. None leaves it to them.
+
+    Attributes:
+        node_size: no key. Each run of so many ranks of a group lies in one node.
+    """
+    ulysses_size: int | None = None
+    head_groups: int | None = None
+    node_size: int | None = None
 
 
 class SequenceParallelConfig(NamedTuple):
     size: int
     allow_token_mixing: bool
     memory: MemoryConfig
-    attention_strategy: str = "ulysses"
+    attention_strategy: str = "auto"
+    split: AttentionSplit = AttentionSplit()
 
 
 def tile_tokens(setting: bool | int) -> int | None:
@@ -37,7 +50,7 @@ def read_sequence_parallel_config(config: dict) -> SequenceParallelConfig | None
     block = config.get(KEY)
     if block is None:
         return None
-    others = ("allow_token_mixing", *MemoryConfig._fields, "attention_strategy")
+    others = ("allow_token_mixing", *MemoryConfig._fields, "attention_strategy", "ulysses_size", "head_groups")
     if not isinstance(block, dict) or "size" not in block or block.keys() - {"size", *others}:
         raise DeepSpeedConfigError(f'{KEY} is {block!r} in the config. Write it as {{"size": 2}}. Its other keys are '
                                    f'{", ".join(others)}.')
@@ -50,8 +63,8 @@ def read_sequence_parallel_config(config: dict) -> SequenceParallelConfig | None
             raise wrong(key, expected)
         return int(block[key])
 
-    def switch(key: str) -> bool:
-        if not isinstance(value := block.get(key, False), bool):
+    def switch(key: str, default: bool = False) -> bool:
+        if not isinstance(value := block.get(key, default), bool):
             raise wrong(key, "true or false")
         return value
 
@@ -59,8 +72,15 @@ def read_sequence_parallel_config(config: dict) -> SequenceParallelConfig | None
         value = block.get(key, default)
         return value if isinstance(value, bool) else count(key, "true, false or the number of tokens in a tile")
 
-    if not isinstance(strategy := block.get("attention_strategy", "ulysses"), str):
+    if not isinstance(strategy := block.get("attention_strategy", "auto"), str):
         raise wrong("attention_strategy", 'a name, such as "ulysses"')
-    return SequenceParallelConfig(
-        count("size", "a whole number of at least 1"), switch("allow_token_mixing"),
-        MemoryConfig(tiling("tiled_loss", True), tiling("tiled_mlp", False), switch("offload_checkpoints")), strategy)
+    size = count("size", "a whole number of at least 1")
+    split = AttentionSplit(*(None if block.get(key, "auto") == "auto" else count(key, 'a whole number, or "auto"')
+                             for key in ("ulysses_size", "head_groups")))
+    if size % (split.ulysses_size or 1):
+        raise wrong("ulysses_size", f"a divisor of the size, {size}")
+    if strategy == "ulysses" and split.ulysses_size not in (None, size):
+        raise wrong("ulysses_size", 'left out, or else attention_strategy must not be "ulysses"')
+    memory = MemoryConfig(tiling("tiled_loss", True), tiling("tiled_mlp", False), switch("offload_checkpoints"),
+                          switch("tiled_layers", True))
+    return SequenceParallelConfig(size, switch("allow_token_mixing"), memory, strategy, split)

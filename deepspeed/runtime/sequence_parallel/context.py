@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 from deepspeed import comm as dist
 from deepspeed.utils.patching import Patch
 
+from .config import AttentionSplit
+
 _ANCHORS = "gather_anchors"
 _Result = TypeVar("_Result")
 
@@ -59,6 +61,7 @@ class SequenceContext:
         mask_override: "causal" or "all" if the batch had a 4-D mask, which takes the place of the model's own.
         is_plain: one rank has all of it, with one document in each sample, so layers can run as they are.
         strategy: the name of the AttentionStrategy.
+        split: what the config tells the fork's own strategies.
         attention_observer: is shown each attention call, while a model's first forward is checked.
         cache: for what layers derive from the context, such as attention plans. Its values must not hold the context.
     """
@@ -74,6 +77,7 @@ class SequenceContext:
     mask_override: str | None = None
     is_plain: bool = False
     strategy: str = "ulysses"
+    split: AttentionSplit = AttentionSplit()
     attention_observer: Callable[..., None] | None = None
     cache: dict = field(default_factory=dict, init=False, repr=False)
 

@@ -28,7 +28,7 @@ from .config import KEY, SequenceParallelConfig, read_sequence_parallel_config
 from .data.accumulation import ShardLoader
 from .data.keys import AccumulationStep
 from .data.loader import UlyssesSPDataLoaderAdapter
-from .data.replicas import ensure_groups
+from .data.replicas import ensure_groups, node_size
 from .loss.token_mean import has_weight, is_whole
 
 if TYPE_CHECKING:
@@ -244,15 +244,17 @@ def _attach_block(engine: "DeepSpeedEngine",
         raise DeepSpeedConfigError(
             f"{KEY} needs a transformers language model, and {type(engine.module).__name__} holds none. With an "
             "attention of your own, set sequence_parallel_size and data_parallel_size instead.")
+    group = engine.seq_parallel_group if block.size > 1 else None
     earlier = filter(None, map(SequenceParallelModel.of, found))
     return attach_to(
         engine.module,
-        ModelSettings(engine.seq_parallel_group if block.size > 1 else None,
+        ModelSettings(group,
                       loader_only=True,
                       was_registered=any(not model.settings.loader_only for model in earlier),
                       allow_token_mixing=block.allow_token_mixing,
                       memory=block.memory,
-                      attention_strategy=block.attention_strategy))
+                      attention_strategy=block.attention_strategy,
+                      split=block.split._replace(node_size=node_size(group) if group else None)))
 
 
 def _follow_accumulation(engine: "DeepSpeedEngine", step: AccumulationStep) -> None:

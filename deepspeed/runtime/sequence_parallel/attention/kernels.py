@@ -7,6 +7,7 @@ Each class is made once per forward and pattern. Each layer then calls it with t
 that function's arguments, the tensors as B h S D, and gets B S h D.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,10 +20,13 @@ from deepspeed.runtime.hf_internals.attention import Pattern, is_stock_sdpa
 from ..context import SequenceContext
 from ..data.keys import on_the_host
 from . import sdpa_backends
+from .balance import Span
+from .lower_right import lower_right_attention
 from .patterns import key_ranges
+from .ranges import KeyRanges
 from .strategy import HeadSelection
 from .tiles import TiledAttention
-from .varlen import VarlenAttention, repad, unpad
+from .varlen import VarlenAttention, packings, repad, unpad_all
 
 _FLEX_BLOCK = 128
 VARLEN_ARGUMENTS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -44,11 +48,44 @@ class LayerView:
 
 @on_the_host
 def make_kernel(kind: str | None, context: SequenceContext, pattern: Pattern) -> Callable[..., torch.Tensor]:
-    if kind in ("sdpa", "additive"):
-        return _Dense(context, pattern, additive=kind == "additive")
     if kind is None:
         return _Unmasked(context)
-    return _Flash(context, pattern) if kind == "flash" else _Flex(context, pattern)
+    device, is_causal = context.position_ids.device, pattern.has("causal") and not pattern.has("block")
+    ranges = KeyRanges.whole(*key_ranges(context, pattern), context.attention_mask)
+    if kind == "flash":
+        window, documents_only = _split_window(pattern)
+        documents = KeyRanges.whole(*key_ranges(context, documents_only), context.attention_mask)
+        make = functools.partial(_Flash, device=device, window=window, is_causal=is_causal)
+        # It takes a document's queries to be its last tokens, which would shift a window that looks both ways.
+        return MaskedKernel(make, documents, ranges if is_causal or window is None else None)
+    if kind in ("sdpa", "additive"):
+        return MaskedKernel(functools.partial(_Dense, device=device, is_causal=is_causal, additive=kind == "additive"),
+                            ranges, ranges)
+    return MaskedKernel(functools.partial(_Flex, device=device), ranges, ranges)
+
+
+class MaskedKernel:
+    """A kernel for all queries, which also makes those for some of them.
+
+    Args:
+        rule: what `make` is told.
+        ranges: the keys that each query needs. None if the queries cannot be split.
+    """
+
+    def __init__(self, make: Callable[[KeyRanges], Callable], rule: KeyRanges, ranges: KeyRanges | None) -> None:
+        self._make, self._rule, self.ranges = make, rule, ranges
+        self._whole, self._parts = make(rule), dict[Span, Callable]()
+
+    def __call__(self, function: Callable, module: LayerView, qkv: list[torch.Tensor], args: tuple,
+                 kwargs: dict) -> torch.Tensor:
+        return self._whole(function, module, qkv, args, kwargs)
+
+    @on_the_host
+    def for_queries(self, queries: Span) -> Callable[..., torch.Tensor]:
+        assert self.ranges is not None
+        if queries not in self._parts:
+            self._parts[queries] = self._make(self._rule.narrow(queries, self.ranges.keys_of(queries)))
+        return self._parts[queries]
 
 
 def attend_to_one_document(function: Callable, kind: str | None, module: LayerView, qkv: list[torch.Tensor],
@@ -76,23 +113,26 @@ class _Unmasked:
 class _Dense:
     """sdpa, and any function that takes a dense mask."""
 
-    def __init__(self, context: SequenceContext, pattern: Pattern, *, additive: bool) -> None:
-        self._additive, self._device = additive, context.position_ids.device
-        self._is_causal = pattern.has("causal") and not pattern.has("block")
-        start_BS, stop_BS, valid_BS = self._rule = (*key_ranges(context, pattern), context.attention_mask)
-        self._tiles = TiledAttention(*self._rule, self._device, needs_mask=additive)
+    def __init__(self, ranges: KeyRanges, *, device: torch.device, is_causal: bool, additive: bool) -> None:
+        self._additive, self._is_causal = additive, is_causal
+        start_BQ, stop_BQ, valid_BK = ranges.of_queries()
+        self._plan = functools.partial(TiledAttention, start_BQ, stop_BQ, valid_BK, device, offset=ranges.queries[0])
+        self._tiles = self._plan(needs_mask=additive)
         self._small_tiles = self._tiles if additive else None
-        self._backends = sdpa_backends.Backends(self._device, valid_BS.shape if self._tiles.is_one_call else None)
+        has_lower_right = device.type == "cpu" and not (additive or ranges.is_square)
+        self._plain_tiles = self._plan(needs_mask=False, has_lower_right=True) if has_lower_right else self._tiles
+        self._backends = sdpa_backends.Backends(device, valid_BK.shape if self._tiles.is_one_call else None)
         self._varlen = self._padding = None
-        if sdpa_backends.may_have_flash(self._device) and not (additive or self._tiles.is_one_call):
-            self._varlen = VarlenAttention.of(*self._rule, self._device)
-        if self._varlen is not None and not valid_BS.all():
+        if sdpa_backends.may_have_flash(device) and not (additive or self._tiles.is_one_call):
+            self._varlen = VarlenAttention.of(ranges, device)
+        if self._varlen is not None and not valid_BK.all():
             # Under sdpa, padding attends to the real tokens before it.
-            padding = TiledAttention(start_BS,
-                                     torch.where(valid_BS, start_BS, stop_BS),
-                                     valid_BS,
-                                     self._device,
-                                     needs_mask=False)
+            padding = TiledAttention(start_BQ,
+                                     torch.where(valid_BK[:, slice(*ranges.queries)], start_BQ, stop_BQ),
+                                     valid_BK,
+                                     device,
+                                     needs_mask=False,
+                                     offset=ranges.queries[0])
             self._padding = None if padding.is_empty else padding
 
     def __call__(self, function: Callable, module: LayerView, qkv: list[torch.Tensor], args: tuple,
@@ -110,7 +150,8 @@ class _Dense:
         is_plain = stock and not args and all(kwargs.get(key) is None for key in ("softcap", "position_bias"))
         with self._backends.chosen():
             if self._varlen is None or not (is_plain and sdpa_backends.has_flash(qkv, dropout)):
-                return self._in_tiles(self._tiles, function, module, qkv, args, kwargs)
+                tiles = self._plain_tiles if is_plain else self._tiles
+                return self._in_tiles(tiles, function, module, qkv, args, kwargs)
             output_BShD = self._varlen(qkv, dropout, kwargs.get("scaling"))
             if self._padding is None:
                 return output_BShD
@@ -123,7 +164,7 @@ class _Dense:
         if tiles.has_masks or not sdpa_backends.is_fused(qkv, dropout):
             qkv = with_a_key_for_each_query(module, qkv)
         # The plan cannot be made while torch.compile traces.
-        if tiles is self._tiles and not (torch.compiler.is_compiling() or sdpa_backends.is_fused(qkv, dropout)):
+        if tiles is not self._padding and not (torch.compiler.is_compiling() or sdpa_backends.is_fused(qkv, dropout)):
             tiles = self._in_small_tiles()
 
         def kernel(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None,
@@ -133,13 +174,16 @@ class _Dense:
             with self._backends.chosen():
                 return function(module, query, key, value, mask, *args, is_causal=causal, **kwargs)[0]
 
-        return tiles(kernel, qkv, additive=is_stock_sdpa(function) or self._additive)
+        return tiles(kernel,
+                     qkv,
+                     additive=is_stock_sdpa(function) or self._additive,
+                     lower_right=functools.partial(lower_right_attention, scale=kwargs.get("scaling")))
 
     @on_the_host
     def _in_small_tiles(self) -> TiledAttention:
         """For a kernel that holds the scores of all its queries and keys."""
         if self._small_tiles is None:
-            self._small_tiles = TiledAttention(*self._rule, self._device, needs_mask=True)
+            self._small_tiles = self._plan(needs_mask=True)
         return self._small_tiles
 
 
@@ -153,31 +197,38 @@ def with_a_key_for_each_query(module: LayerView, qkv_BhSD: list) -> list:
 class _Flash:
     """The real tokens of all samples go in as one, with cu_seq_lens at the boundaries."""
 
-    def __init__(self, context: SequenceContext, pattern: Pattern) -> None:
-        self._window, documents_only = _split_window(pattern)
-        start_BS, _ = key_ranges(context, documents_only)
-        batch_size, length = start_BS.shape
-        real = context.attention_mask.flatten().nonzero()[:, 0]
-        # A batch of padding alone still has to run the kernel, for backward to reach the exchange.
-        real = real if len(real) else torch.zeros(1, dtype=torch.long)
-        lengths = (start_BS + length * torch.arange(batch_size)[:, None]).flatten()[real].unique_consecutive(
+    def __init__(self, documents: KeyRanges, *, device: torch.device, window: int | None, is_causal: bool) -> None:
+        self._window, self._is_causal, self._is_square = window, is_causal, documents.is_square
+        batch_size, length = documents.valid_BK.shape
+        valid_BK = documents.valid_BK
+        if not valid_BK[:, slice(*documents.queries)].any():
+            # Padding alone still has to run the kernel, for backward to reach the exchange.
+            valid_BK = torch.zeros_like(valid_BK)
+            valid_BK[0, documents.queries[0]] = True
+        real = valid_BK.flatten().nonzero()[:, 0]
+        lengths = (documents.start_BK + length * torch.arange(batch_size)[:, None]).flatten()[real].unique_consecutive(
             return_counts=True)[1]
-        device = context.position_ids.device
-        self._real = real.to(device, non_blocking=True) if len(real) < batch_size * length else None
-        self._varlen: dict[str, Any] = {}
-        if self._real is not None or len(lengths) > batch_size:
-            cu_seqlens = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int().to(device, non_blocking=True)
-            self._varlen = dict(zip(VARLEN_ARGUMENTS, [cu_seqlens] * 2 + [int(lengths.max())] * 2, strict=True))
+        self._packings = None
+        if len(real) < batch_size * length or len(lengths) > batch_size or not documents.is_square:
+            self._packings = packings(documents, real, torch.nn.functional.pad(lengths.cumsum(0), (1, 0)), device)
 
     def __call__(self, function: Callable, module: LayerView, qkv: list[torch.Tensor], args: tuple,
                  kwargs: dict) -> torch.Tensor:
-        kwargs = {**_without(kwargs, *VARLEN_ARGUMENTS), **self._varlen}
+        kwargs = _without(kwargs, *VARLEN_ARGUMENTS)
         if kwargs.get("sliding_window") is None and self._window is not None:
             kwargs["sliding_window"] = self._window
-        if not self._varlen:
+        if self._packings is None:
             return function(module, *qkv, None, *args, **kwargs)[0]
-        qkv_1hTD = [unpad(tensor, self._real)[None].transpose(1, 2) for tensor in qkv]
-        return repad(function(module, *qkv_1hTD, None, *args, **kwargs)[0][0], self._real, qkv[0])
+        causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+        if not self._is_square and (causal != self._is_causal or kwargs.get("sliding_window") and not causal):
+            raise ValueError(f"{module.name} tells flash attention another pattern than its mask has, so its queries "
+                             'cannot be split. Set sequence_parallel.attention_strategy to "ulysses".')
+        queries, keys = self._packings
+        kwargs.update(
+            zip(VARLEN_ARGUMENTS, (queries.cu_seqlens, keys.cu_seqlens, queries.max_seqlen, keys.max_seqlen),
+                strict=True))
+        qkv_1hTD = [tensor[None].transpose(1, 2) for tensor in unpad_all(qkv, queries, keys)]
+        return repad(function(module, *qkv_1hTD, None, *args, **kwargs)[0][0], queries.real_T, qkv[0])
 
 
 def _split_window(pattern: Pattern) -> tuple[int | None, Pattern]:
@@ -195,10 +246,10 @@ def _split_window(pattern: Pattern) -> tuple[int | None, Pattern]:
 class _Flex:
     """The block mask is worked out from the ranges. create_block_mask would try every pair of tokens."""
 
-    def __init__(self, context: SequenceContext, pattern: Pattern) -> None:
-        device, length = context.position_ids.device, context.layout.seq_length
-        start_BS, stop_BS, valid_BS = (torch.nn.functional.pad(tensor, (0, -length % _FLEX_BLOCK)).to(device)
-                                       for tensor in (*key_ranges(context, pattern), context.attention_mask))
+    def __init__(self, ranges: KeyRanges, *, device: torch.device) -> None:
+        queries, length = ranges.queries[1] - ranges.queries[0], ranges.valid_BK.shape[1]
+        start_BS, stop_BS, valid_BS = (torch.nn.functional.pad(tensor, (0, -tensor.shape[1] % _FLEX_BLOCK)).to(device)
+                                       for tensor in ranges.of_queries())
         start_BNT, stop_BNT, valid_BNT = (t.unflatten(1, (-1, _FLEX_BLOCK)) for t in (start_BS, stop_BS, valid_BS))
         low_N = torch.arange(0, length, _FLEX_BLOCK, device=device)
         # The zeros that fill the last block must not count as the start of a range.
@@ -214,7 +265,7 @@ class _Flex:
                                               *_listed(every_BNN),
                                               BLOCK_SIZE=_FLEX_BLOCK,
                                               mask_mod=sees,
-                                              seq_lengths=(length, length))
+                                              seq_lengths=(queries, length))
 
     def __call__(self, function: Callable, module: LayerView, qkv: list[torch.Tensor], args: tuple,
                  kwargs: dict) -> torch.Tensor:

@@ -28,7 +28,7 @@ Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None
 
 
 class Kind(enum.Enum):
-    EMPTY, CAUSAL, FULL, BAND, MASKED = range(5)
+    EMPTY, CAUSAL, FULL, BAND, MASKED, LOWER_RIGHT = range(6)
 
 
 class Tile(NamedTuple):
@@ -43,6 +43,8 @@ class TiledAttention:
     Args:
         needs_mask: the kernel knows no causal or full attention without a mask.
         has_bands: False if the calls will choose keys, so that no tiles can share a mask.
+        offset: the place of the first query among the keys, if there are fewer queries than keys.
+        has_lower_right: the calls will bring a kernel for the last queries of a causal document.
     """
 
     def __init__(self,
@@ -52,14 +54,20 @@ class TiledAttention:
                  device: torch.device,
                  *,
                  needs_mask: bool,
-                 has_bands: bool = True) -> None:
+                 has_bands: bool = True,
+                 offset: int = 0,
+                 has_lower_right: bool = False) -> None:
         samples = list(zip(start_BS, stop_BS, valid_BS, strict=True))
         if all(torch.equal(tensor, tensor[:1].expand_as(tensor)) for tensor in (start_BS, stop_BS, valid_BS)):
             samples = samples[:1]
-        self._plans = [list(_recut_masked(_plan(*sample, needs_mask, has_bands), *sample[:2])) for sample in samples]
-        self._holds_scores = needs_mask
+        self._plans = [
+            list(_recut_masked(_plan(*sample, needs_mask, has_bands, offset, has_lower_right), *sample[:2]))
+            for sample in samples
+        ]
+        self._holds_scores, self._offset = needs_mask, offset
         kinds = [tile.kind for plan in self._plans for tile in plan]
-        self.is_one_call, self.is_empty = kinds in ([Kind.CAUSAL], [Kind.FULL]), set(kinds) == {Kind.EMPTY}
+        self._is_square, self.is_empty = start_BS.shape == valid_BS.shape, set(kinds) == {Kind.EMPTY}
+        self.is_one_call = self._is_square and kinds in ([Kind.CAUSAL], [Kind.FULL])
         self.has_masks = Kind.BAND in kinds or Kind.MASKED in kinds
         self._bands: dict[tuple, torch.Tensor] = {}
         if Kind.MASKED in kinds:
@@ -70,37 +78,46 @@ class TiledAttention:
                  qkv_BhSD: list[torch.Tensor],
                  *,
                  additive: bool,
-                 chosen_BSK: torch.Tensor | None = None) -> torch.Tensor:
+                 chosen_BSK: torch.Tensor | None = None,
+                 lower_right: Callable[..., torch.Tensor] | None = None) -> torch.Tensor:
         """The output, as B S h D.
 
         Args:
             additive: give the kernel masks of 0 and -inf in place of True and False.
             chosen_BSK: of the keys in its range, a real query sees only these.
+            lower_right: takes queries, keys and values.
         """
         # Under autocast each tile would otherwise cast, and keep, its own copy of the mask.
         dtype = compute_dtype(qkv_BhSD[0]) if additive else torch.bool
+        if self.is_empty:
+            # Backward must reach all that it does on other ranks, also the keys and any sinks.
+            query, key, value = (tensor[:, :, :1] for tensor in qkv_BhSD)
+            zeros = 0 * kernel(query, key, value, self._band(1, 1, dtype, key.device), False)
+            return zeros.to(compute_dtype(value)).expand(-1, qkv_BhSD[0].shape[2], -1, -1)
         if len(self._plans) == 1:
-            return self._run(kernel, 0, qkv_BhSD, dtype, chosen_BSK)
+            return self._run(kernel, lower_right, 0, qkv_BhSD, dtype, chosen_BSK)
         samples = zip(*(tensor.split(1) for tensor in qkv_BhSD), strict=True)
         return torch.cat([
-            self._run(kernel, sample, list(qkv), dtype, None if chosen_BSK is None else chosen_BSK[sample, None])
-            for sample, qkv in enumerate(samples)
+            self._run(kernel, lower_right, sample, list(qkv), dtype,
+                      None if chosen_BSK is None else chosen_BSK[sample, None]) for sample, qkv in enumerate(samples)
         ])
 
-    def _run(self, kernel: Kernel, sample: int, qkv_BhSD: list[torch.Tensor], dtype: torch.dtype,
+    def _run(self, kernel: Kernel, lower_right: Any, sample: int, qkv_BhSD: list[torch.Tensor], dtype: torch.dtype,
              chosen_BSK: torch.Tensor | None) -> torch.Tensor:
         plan = self._plans[sample]
-        if len(plan) == 1 and plan[0].kind is Kind.CAUSAL:
+        if self._is_square and len(plan) == 1 and plan[0].kind is Kind.CAUSAL:
             return kernel(qkv_BhSD[0], qkv_BhSD[1], qkv_BhSD[2], None, True)
         keys = [tile.keys for tile in plan]
-        queries = [tile.keys if tile.kind is Kind.CAUSAL else tile.queries for tile in plan]
+        queries = [(tile.keys[0] - self._offset, tile.queries[1]) if tile.kind is Kind.CAUSAL else tile.queries
+                   for tile in plan]
         pieces = [_pieces(tensor, spans, plan) for tensor, spans in zip(qkv_BhSD, (queries, keys, keys), strict=True)]
         outputs = []
         for tile, query, key, value in zip(plan, *pieces, strict=True):
             count = tile.queries[1] - tile.queries[0]
             if tile.kind is Kind.EMPTY:
-                # Zeros that depend on the input, so that backward reaches the exchange even if all tiles are empty.
-                output = query.transpose(1, 2)[..., :0].sum(3, keepdim=True).expand(-1, -1, -1, value.shape[3])
+                output = value.new_zeros((len(query), count, query.shape[1], value.shape[3]))
+            elif tile.kind is Kind.LOWER_RIGHT:
+                output = lower_right(query, key, value)
             elif tile.kind is Kind.MASKED:
                 output = checkpoint(self._run_masked,
                                     kernel,
@@ -144,11 +161,11 @@ class TiledAttention:
         return self._bands[width, dtype][..., :queries, :keys]
 
 
-def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, needs_mask: bool,
-          has_bands: bool) -> Iterator[Tile]:
-    length = len(valid_S)
+def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, needs_mask: bool, has_bands: bool,
+          offset: int, has_lower_right: bool) -> Iterator[Tile]:
+    length = len(start_S)
     # Narrow each range to its first and last real token.
-    real = torch.cat((valid_S.nonzero()[:, 0], torch.tensor([length])))
+    real = torch.cat((valid_S.nonzero()[:, 0], torch.tensor([len(valid_S)])))
     first, last = torch.searchsorted(real, start_S.contiguous()), torch.searchsorted(real, stop_S.contiguous())
     empty = first >= last
     start_S, stop_S = torch.where(empty, -2, real[first]), torch.where(empty, -2, real[last - 1] + 1)
@@ -167,9 +184,11 @@ def _plan(start_S: torch.Tensor, stop_S: torch.Tensor, valid_S: torch.Tensor, ne
         plain = not (needs_mask or has_holes[begin])
         if empty[begin]:
             yield Tile(Kind.EMPTY, (begin, end), (0, 0))
-        elif plain and step == (0, 1, 0) and stop == begin + 1 and begin - start <= end - begin:
+        elif plain and step == (0, 1, 0) and stop == offset + begin + 1 and max(0, 2 * begin - end) <= start - offset:
             # It starts at its first key, and may repeat a few queries that an earlier tile has.
             yield Tile(Kind.CAUSAL, (begin, end), keys)
+        elif plain and step == (0, 1, 0) and has_lower_right:
+            yield Tile(Kind.LOWER_RIGHT, (begin, end), keys)
         elif plain and (step == (0, 0, 0) or not steady):
             yield Tile(Kind.FULL, (begin, end), keys)
         elif has_bands and step == (1, 1, 0) and not has_holes[begin]:

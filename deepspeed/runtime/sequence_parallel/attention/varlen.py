@@ -7,35 +7,63 @@ T is the number of real tokens in the batch.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from deepspeed.utils.torch import required_torch_version
 
+from .ranges import KeyRanges
 from .sdpa_backends import compute_dtype
 
 _MOST_WASTE = 64
+
+
+class Packing(NamedTuple):
+    """The documents among the queries, or among the keys.
+
+    Args:
+        real_T: the places of the real tokens among all. None if there is no padding.
+    """
+    cu_seqlens: torch.Tensor
+    max_seqlen: int
+    real_T: torch.Tensor | None
+
+
+def packings(ranges: KeyRanges, real_T: torch.Tensor, cu_seqlens: torch.Tensor,
+             device: torch.device) -> tuple[Packing, Packing]:
+    """That of the queries and that of the keys, from the keys' real tokens and documents on the host."""
+    (batch_size, length), (low, high) = ranges.valid_BK.shape, ranges.queries
+
+    def packing(cu_seqlens: torch.Tensor, real_T: torch.Tensor, width: int) -> Packing:
+        return Packing(cu_seqlens.int().to(device, non_blocking=True), int(cu_seqlens.diff().max()),
+                       real_T.to(device, non_blocking=True) if len(real_T) < batch_size * width else None)
+
+    keys = packing(cu_seqlens, real_T, length)
+    if ranges.is_square:
+        return keys, keys
+    is_query_T = (low <= real_T % length) & (real_T % length < high)
+    places = (real_T // length * (high - low) + real_T % length - low)[is_query_T]
+    return packing(torch.nn.functional.pad(is_query_T.cumsum(0), (1, 0))[cu_seqlens], places, high - low), keys
 
 
 @dataclass(frozen=True)
 class VarlenAttention:
     """
     Args:
-        real_T: the places of the real tokens among all. None if there is no padding.
         window: how many tokens a query sees on its left and on its right. None if it sees its document to the end.
     """
-    cu_seqlens: torch.Tensor
-    max_seqlen: int
-    real_T: torch.Tensor | None
+    queries: Packing
+    keys: Packing
     window: tuple[int | None, int | None]
 
     @classmethod
-    def of(cls, start_BS: torch.Tensor, stop_BS: torch.Tensor, valid_BS: torch.Tensor,
-           device: torch.device) -> "VarlenAttention | None":
-        """From the arguments of a TiledAttention. None unless documents and one window say the same."""
+    def of(cls, ranges: KeyRanges, device: torch.device) -> "VarlenAttention | None":
+        """None unless documents and one window say the same as `ranges`."""
+        start_BS, stop_BS, valid_BS = ranges.start_BK, ranges.stop_BK, ranges.valid_BK
         batch_size, length = valid_BS.shape
         real_T = valid_BS.flatten().nonzero()[:, 0]
-        if not len(real_T):
+        if not valid_BS[:, slice(*ranges.queries)].any():
             return None
         offset_B1, index_T = length * torch.arange(batch_size)[:, None], torch.arange(len(real_T))
         first_T, stop_T = (torch.searchsorted(real_T, (end_BS + offset_B1).flatten()[real_T])
@@ -53,27 +81,33 @@ class VarlenAttention:
         if min(left, right) < 0 or not (torch.equal(first_T, cu_seqlens[document_T - 1].maximum(index_T - left))
                                         and torch.equal(stop_T, cu_seqlens[document_T].minimum(index_T + right + 1))):
             return None
-        return cls(cu_seqlens.int().to(device, non_blocking=True), max_seqlen,
-                   real_T.to(device, non_blocking=True) if len(real_T) < batch_size * length else None,
-                   (None if left == max_seqlen - 1 else left, None if right == max_seqlen - 1 else right))
+        window = (None if left == max_seqlen - 1 else left, None if right == max_seqlen - 1 else right)
+        # The kernel takes a document's queries to be its last tokens.
+        if ranges.queries[1] < length and window != (None, None):
+            return None
+        return cls(*packings(ranges, real_T, cu_seqlens, device), window)
 
     def __call__(self, qkv_BhSD: list[torch.Tensor], dropout: float, scale: float | None) -> torch.Tensor:
         """As B S h D, with zeros for padding. The keys may have fewer heads."""
-        qkv_ThD = [unpad(tensor, self.real_T).to(compute_dtype(qkv_BhSD[0])) for tensor in qkv_BhSD]
+        qkv_ThD = [tensor.to(compute_dtype(qkv_BhSD[0])) for tensor in unpad_all(qkv_BhSD, self.queries, self.keys)]
         left, right = self.window
         # torch.nn.attention.varlen calls the same operator, but has no dropout, and other arguments in each release.
         output_ThD = torch.ops.aten._flash_attention_forward(*(tensor.contiguous() for tensor in qkv_ThD),
-                                                             self.cu_seqlens,
-                                                             self.cu_seqlens,
-                                                             self.max_seqlen,
-                                                             self.max_seqlen,
+                                                             self.queries.cu_seqlens,
+                                                             self.keys.cu_seqlens,
+                                                             self.queries.max_seqlen,
+                                                             self.keys.max_seqlen,
                                                              dropout,
                                                              right == 0,
                                                              False,
                                                              scale=scale,
                                                              window_size_left=left,
                                                              window_size_right=right)[0]
-        return repad(output_ThD, self.real_T, qkv_BhSD[0])
+        return repad(output_ThD, self.queries.real_T, qkv_BhSD[0])
+
+
+def unpad_all(qkv_BhSD: list[torch.Tensor], queries: Packing, keys: Packing) -> list[torch.Tensor]:
+    return [unpad(tensor, packing.real_T) for tensor, packing in zip(qkv_BhSD, (queries, keys, keys), strict=True)]
 
 
 def unpad(tensor_BhSD: torch.Tensor, real_T: torch.Tensor | None) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 
 from ..attention.kernels import LayerView
-from ..attention.ulysses import HeadExchange
+from ..attention.heads import HeadExchange
 from ..context import gather_sequence
 
 

@@ -5,8 +5,10 @@
 
 import functools
 import io
+import itertools
 import math
 import random
+import socket
 from typing import Any
 
 import numpy
@@ -29,6 +31,13 @@ def ensure_groups(size: int) -> Any:
         parallel_state_sp._release_sequence_parallel_groups()
     parallel_state_sp.initialize_sequence_parallel(size)
     return parallel_state_sp
+
+
+def node_size(group: ProcessGroup) -> int:
+    """The most ranks of `group` for which each run of so many lies in one node. A collective."""
+    hosts = [""] * dist.get_world_size(group)
+    dist.all_gather_object(hosts, socket.gethostname(), group=group)
+    return math.gcd(*(len(list(ranks)) for _, ranks in itertools.groupby(hosts)))
 
 
 class Replicas:

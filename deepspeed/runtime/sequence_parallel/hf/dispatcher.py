@@ -19,11 +19,13 @@ from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.utils import logger
 from deepspeed.utils.patching import Handles, Patch
 
-from ..attention.kernels import LayerView
+from ..attention.balance import Span
+from ..attention.kernels import LayerView, MaskedKernel
 from ..attention.strategy import HeadSelection, get_attention_strategy
 from ..context import SequenceContext, context_of
 from ..data.loader import epoch_start_hooks
 from ..data.tags import BatchTag, tag_of
+from ..memory.layer_passes import STAND_IN
 from . import fullgraph
 from .adapters.query_temperature import QUERY_TRANSFORM, QueryTemperature, at_global_temperature
 from .mask import HAS_ORDINARY_MASKS, SequenceMask
@@ -159,24 +161,41 @@ def _attend(function: Callable, module: nn.Module, qkv_BHsD: tuple, context: Seq
     query, key, value = qkv_BHsD
     if context.attention_observer is not None:
         context.attention_observer(function, module, query, kwargs)
+    kernel = _LayerKernel(masked_kernel, function, module, args, kwargs)
+    if (stand_in := context.cache.get(STAND_IN)) is not None:
+        return stand_in(qkv_BHsD, kernel), None
     if not query.shape[2] == key.shape[2] == context.layout.slice_length:
         raise ValueError(f"{type(module).__name__} has {query.shape[2]} queries and {key.shape[2]} keys for a slice "
                          f"of {context.layout.slice_length} tokens. Sequence parallelism needs self-attention with an "
                          "empty cache. To decode, call generate().")
     if (transform := getattr(module, QUERY_TRANSFORM, None)) is not None:
         query = transform(module, query, context)
-
-    def kernel(query: torch.Tensor,
-               key: torch.Tensor,
-               value: torch.Tensor,
-               heads: HeadSelection | None = None) -> torch.Tensor:
-        layer = LayerView(module, heads, query.shape[1] // key.shape[1] if heads is None else heads.queries_per_key)
-        selected = {name: layer.select(argument) for name, argument in kwargs.items() if name != "position_ids"}
-        return masked_kernel(function, layer, [query, key, value], args, selected)
-
     if context.layout.size == 1:
         return kernel(query, key, value), None
     return get_attention_strategy(context.strategy).attend(query, key, value, context, kernel), None
+
+
+class _LayerKernel:
+    """The SplittableKernel of one attention call."""
+
+    def __init__(self, masked_kernel: Callable, function: Callable, module: nn.Module, args: tuple,
+                 kwargs: dict) -> None:
+        self._masked_kernel, self._call = masked_kernel, (function, module, args, kwargs)
+        self.ranges = masked_kernel.ranges if isinstance(masked_kernel, MaskedKernel) else None
+
+    def __call__(self,
+                 query: torch.Tensor,
+                 key: torch.Tensor,
+                 value: torch.Tensor,
+                 heads: HeadSelection | None = None) -> torch.Tensor:
+        function, module, args, kwargs = self._call
+        layer = LayerView(module, heads, query.shape[1] // key.shape[1] if heads is None else heads.queries_per_key)
+        selected = {name: layer.select(argument) for name, argument in kwargs.items() if name != "position_ids"}
+        return self._masked_kernel(function, layer, [query, key, value], args, selected)
+
+    def for_queries(self, queries: Span) -> "_LayerKernel":
+        assert isinstance(self._masked_kernel, MaskedKernel)
+        return _LayerKernel(self._masked_kernel.for_queries(queries), *self._call)
 
 
 DISPATCHER = AttentionDispatcher()

@@ -22,7 +22,7 @@ from deepspeed.sequence.layer import _all_to_all_groups
 from deepspeed.utils import log_dist_once
 
 from ..attention.kernels import LayerView, attend_to_one_document
-from ..attention.ulysses import HeadExchange
+from ..attention.heads import HeadExchange
 from ..context import gather_sequence
 from ..data.keys import LOSS_WEIGHT, tokens_of
 from ..data.messages import gather_messages

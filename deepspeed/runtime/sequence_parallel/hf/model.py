@@ -21,7 +21,7 @@ from deepspeed.utils.method_patching import MethodPatch, TracedWrapper, Wrapper
 from deepspeed.utils.patching import Handles, Patch
 
 from ..attention.strategy import get_attention_strategy
-from ..config import MemoryConfig
+from ..config import AttentionSplit, MemoryConfig
 from ..context import SequenceContext, context_of, use_context
 from ..data.inputs import build_context
 from ..data.keys import ACCUMULATION_STEP, LABEL_KEYS, LOSS_WEIGHT, AccumulationStep, tokens_of
@@ -66,6 +66,7 @@ class ModelSettings:
     allow_token_mixing: bool = False
     memory: MemoryConfig = MemoryConfig()
     attention_strategy: str = "ulysses"
+    split: AttentionSplit = AttentionSplit()
 
 
 class SequenceParallelModel:
@@ -131,7 +132,7 @@ class SequenceParallelModel:
     def _install(self) -> None:
         self._adapters = self._new_adapters()
         self.memory = MemoryOptimizations(self.model, self._backbone, self.settings.memory,
-                                          self._adapters.overlaps_a_mixer)
+                                          self._adapters.overlaps_a_mixer, self._adapters.is_at_work_in)
         self._handles.add(self.memory, self._adapters, functools.partial(DISPATCHER.release, self._token))
         self._adapters.install()
         self._unfit_for_fullgraph = self._adapters.unfit_for_fullgraph()
@@ -222,7 +223,8 @@ class SequenceParallelModel:
         """A part without a head, and so without a loss."""
         check = self._prepare()
         context = self._build_context(part, inputs, tag, None, check)
-        with self.memory.in_forward({}), self._running(part, context, self._make_loss(part, {}, context), check):
+        with self.memory.in_forward(inputs, has_head=False), self._running(part, context,
+                                                                           self._make_loss(part, {}, context), check):
             return self._call_adapted(part, forward, inputs)
 
     @torch.compiler.disable(recursive=False)
@@ -281,6 +283,7 @@ class SequenceParallelModel:
         context = replace(context,
                           loss_weight=weight,
                           strategy=self.settings.attention_strategy,
+                          split=self.settings.split,
                           attention_observer=check.observe if check else None)
         context.attach_to(inputs["position_ids"])
         return context
@@ -358,7 +361,11 @@ class SequenceParallelModel:
     @torch.compiler.disable(recursive=False)
     def _keeping_documents_apart(self, part: "PreTrainedModel", forward: Callable, is_from_loader: bool,
                                  inputs: dict) -> Any:
-        context = context_for_one_rank(self._path, self._adapters, inputs)
+        context = context_for_one_rank(self._path,
+                                       self._adapters,
+                                       inputs,
+                                       self.settings.split,
+                                       tiles_layers=self.memory.tiles_layers)
         with apart_on_one_rank(self._path, self._adapters, self._checkpointed_layers, context, inputs):
             if context is None or context.is_plain:
                 with self._towers.in_forward(1, is_on_all_ranks=is_from_loader):
@@ -400,7 +407,7 @@ class SequenceParallelModel:
         problem = self._unfit_for_fullgraph
         if part is not self.model and self.guard.is_replaced(self.model):
             problem = "a forward that was replaced after registering"
-        elif self.settings.attention_strategy != "ulysses":
+        elif self.settings.attention_strategy not in ("auto", "ulysses"):
             problem = "another attention_strategy than ulysses"
         return fullgraph.forward_on_slice(self._path, self.settings.group, forward, inputs, problem)
 

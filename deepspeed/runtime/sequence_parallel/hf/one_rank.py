@@ -13,6 +13,7 @@ from torch import nn
 from deepspeed.runtime.hf_internals import attention as hf_attention
 from deepspeed.runtime.hf_internals import models
 
+from ..config import AttentionSplit
 from ..context import SequenceContext, use_context
 from ..data.documents import context_of_one_rank, may_mark_documents
 from ..data.keys import tokens_of
@@ -27,13 +28,15 @@ if TYPE_CHECKING:
 
 
 @torch.compiler.disable
-def context_for_one_rank(path: list["PreTrainedModel"], adapters: ModelAdapters,
-                         inputs: dict) -> SequenceContext | None:
+def context_for_one_rank(path: list["PreTrainedModel"], adapters: ModelAdapters, inputs: dict, split: AttentionSplit,
+                         *, tiles_layers: bool) -> SequenceContext | None:
     """None if the model is to run as it is.
 
-    Adapted layers change the order of ZeRO's collectives. So they get a context whatever this replica's batch holds.
+    Adapted and tiled layers change the order of ZeRO's collectives. So they get a context whatever this replica's batch holds.
     """
-    backbone, needs_one = path[-1], bool(adapters.in_mixers) or adapters.has_unknown_layers
+    backbone = path[-1]
+    tiles_layers &= can_wrap_attention(backbone) and not (adapters.gathers_backbone or _has_own_mask(inputs))
+    needs_one = tiles_layers or bool(adapters.in_mixers) or adapters.has_unknown_layers
     if models.cache_in(inputs) is not None or tokens_of(inputs).ndim < 2 or not (needs_one
                                                                                  or may_mark_documents(inputs)):
         return None
@@ -43,6 +46,7 @@ def context_for_one_rank(path: list["PreTrainedModel"], adapters: ModelAdapters,
             raise ValueError(f"{type(path[0]).__name__} is an encoder-decoder model, whose packed documents would see "
                              "each other. Pad its samples instead.")
         return None
+    context = replace(context, split=split, is_plain=context.is_plain and not tiles_layers)
     if needs_one or not context.is_plain:
         adapters.refresh()
     can_separate = adapters.gathers_backbone or can_wrap_attention(backbone)

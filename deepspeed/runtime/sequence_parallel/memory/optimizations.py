@@ -15,6 +15,7 @@ from deepspeed.utils.patching import Handles
 from ..config import MemoryConfig, tile_tokens
 from .lazy_logits import lazy_head
 from .offloaded_checkpoints import OffloadedCheckpoints
+from .tiled_layers import TiledLayer, decoder_layers
 from .tiled_mlp import tile_mlps
 
 if TYPE_CHECKING:
@@ -26,19 +27,25 @@ class MemoryOptimizations:
 
     Args:
         mixes_tokens: tells the MLPs that must not be cut into tiles.
+        is_adapted: tells the layers that must not be.
 
     Raises:
         DeepSpeedConfigError: if the model has nothing that a key could apply to.
     """
 
     def __init__(self, model: "PreTrainedModel", backbone: "PreTrainedModel", config: MemoryConfig,
-                 mixes_tokens: Callable[[torch.nn.Module], bool]) -> None:
+                 mixes_tokens: Callable[[torch.nn.Module], bool], is_adapted: Callable[[torch.nn.Module],
+                                                                                       bool]) -> None:
         self._model, self._tiled_loss = model, config.tiled_loss
         self._handles = Handles()
         self.offload: OffloadedCheckpoints | None = None
+        self._backbone, self._layers = backbone, list[TiledLayer]()
         with self._handles.removed_on_error():
             if config.tiled_mlp:
                 self._handles.add(*tile_mlps(backbone, tile_tokens(config.tiled_mlp), mixes_tokens))
+                for layer in decoder_layers(backbone) if config.tiled_layers else ():
+                    self._layers.append(TiledLayer(layer, tile_tokens(config.tiled_mlp), is_adapted))
+                    self._handles.add(self._layers[-1])
             if config.offload_checkpoints:
                 self.offload = OffloadedCheckpoints(model)
                 self._handles.add(self.offload)
@@ -46,12 +53,20 @@ class MemoryOptimizations:
     def remove(self) -> None:
         self._handles.remove()
 
+    @property
+    def tiles_layers(self) -> bool:
+        """Whether some layers will look for a context, and for a SequenceMask among their arguments."""
+        return any(layer.is_checkpointed for layer in self._layers)
+
     @torch.compiler.disable
-    def in_forward(self, inputs: dict) -> AbstractContextManager:
+    def in_forward(self, inputs: dict, *, has_head: bool = True) -> AbstractContextManager:
+        shows_inner_outputs = bool(self._layers) and models.shows_inner_outputs(self._backbone, inputs)
+        for layer in self._layers:
+            layer.shows_inner_outputs = shows_inner_outputs
         if self.offload is not None:
             self.offload.wrap()
         # Without labels, the logits are what the caller is after.
-        return self.lazy_logits_if_tiled() if inputs.get("labels") is not None else nullcontext()
+        return self.lazy_logits_if_tiled() if has_head and inputs.get("labels") is not None else nullcontext()
 
     def lazy_logits_if_tiled(self) -> AbstractContextManager:
         return self.lazy_logits() if self._tiled_loss else nullcontext()

@@ -28,6 +28,20 @@ Tensors = Sequence[torch.Tensor]
 _TOTAL = "ds_gradient_total"
 
 
+class RandomState:
+    """That of the host and of the device of `like`, as they are now."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        self._like = like.new_empty(0)
+        self._states = torch.get_rng_state(), get_device_states(like)
+
+    def swap(self) -> None:
+        """Puts it in force, and keeps the one that was."""
+        (host, device), self._states = self._states, RandomState(self._like)._states
+        torch.set_rng_state(host)
+        set_device_states(*device, device_type=self._like.device.type)
+
+
 class TiledCall:
     """`function` takes a tile of each input and returns a tile of the output. It may use the weights of `module`.
 
@@ -53,7 +67,7 @@ class TiledCall:
         self._device = like.device.type
         self.autocast_dtype = torch.get_autocast_dtype(self._device) if torch.is_autocast_enabled(
             self._device) else None
-        self._random = _random_state(like)
+        self._random = RandomState(like)
         # A later run must not see a switch that has moved since, such as peft's for its adapters.
         self._switches = [(vars(owner), key, copy.copy(value)) for owner in self._modules
                           for key, value in vars(owner).items() if _is_switch(key, value)]
@@ -61,32 +75,33 @@ class TiledCall:
     def of(self, function: Callable[..., torch.Tensor], like: torch.Tensor) -> "TiledCall":
         """Another function of the same weights, whose random numbers start from the present state."""
         other = copy.copy(self)
-        other.function, other._random = function, _random_state(like)
+        other.function, other._random = function, RandomState(like)
         return other
 
     @contextmanager
     def replaying(self) -> Iterator[None]:
         """Dropout draws what it drew in the first run."""
-        host, devices, states = self._random
-        with torch.random.fork_rng(devices, device_type=self._device):
-            torch.set_rng_state(host)
-            set_device_states(devices, states, device_type=self._device)
+        state = copy.copy(self._random)
+        state.swap()
+        try:
             yield
+        finally:
+            state.swap()
 
     def sample(self, tensors: Tensors) -> torch.Tensor | None:
         """The output for one token. None if it depends on another tensor with a gradient, which tiles would lose."""
-        inputs, weights = self._split([tensor.detach() for tensor in tensors])
+        inputs, weights = self.split([tensor.detach() for tensor in tensors])
         first = (slice(1), ) * (self._dim + 1)
-        with self.replaying(), self._using(weights), _own_saved_tensors():
+        with self.replaying(), self.using(weights), own_saved_tensors():
             output = self.function(*(tensor[first].contiguous() for tensor in inputs))
         return None if output.requires_grad else output
 
     @torch.no_grad()
     def values(self, tensors: Tensors) -> torch.Tensor:
-        inputs, weights = self._split([tensor.detach() for tensor in tensors])
+        inputs, weights = self.split([tensor.detach() for tensor in tensors])
         output = None
-        with self._using(weights):
-            for span in self._spans(inputs[0]):
+        with self.using(weights):
+            for span in self.spans(inputs[0]):
                 tile = self.function(*(tensor.narrow(*span).contiguous() for tensor in inputs))
                 if output is None:
                     output = tile.new_empty((*inputs[0].shape[:self._dim + 1], *tile.shape[self._dim + 1:]))
@@ -97,7 +112,7 @@ class TiledCall:
     def gradients(self, tensors: Tensors, needed: Sequence[bool],
                   grad: torch.Tensor | None) -> tuple[list[torch.Tensor | None], torch.Tensor]:
         """The gradients of the `needed` tensors. With no `grad` they are those of the output's sum, returned too."""
-        inputs, weights = self._split([tensor.detach() for tensor in tensors])
+        inputs, weights = self.split([tensor.detach() for tensor in tensors])
         results: list[Any] = [None] * len(tensors)
         wanted = [index for index, need in enumerate(needed) if need]
         for index in wanted:
@@ -110,10 +125,10 @@ class TiledCall:
                                                                          dtype=torch.promote_types(
                                                                              weight.dtype, torch.float32))
         total = torch.zeros((), dtype=torch.float32, device=inputs[0].device)
-        for span in self._spans(inputs[0]):
+        for span in self.spans(inputs[0]):
             leaves = [*(tensor.narrow(*span).contiguous() for tensor in inputs), *weights]
             sources = [leaves[index].requires_grad_() for index in wanted]
-            with torch.enable_grad(), self._using(weights):
+            with torch.enable_grad(), self.using(weights):
                 tile = self.function(*leaves[:len(inputs)])
             if grad is None:
                 total += tile.detach().sum()
@@ -131,17 +146,17 @@ class TiledCall:
             del tile, found, part
         return results, total
 
-    def _split(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
+    def split(self, tensors: Tensors) -> tuple[Tensors, Tensors]:
         count = len(tensors) - len(self.params)
         return tensors[:count], tensors[count:]
 
-    def _spans(self, tensor: torch.Tensor) -> Iterator[tuple[int, int, int]]:
+    def spans(self, tensor: torch.Tensor) -> Iterator[tuple[int, int, int]]:
         """At least one, which may be empty."""
         length = tensor.shape[self._dim]
         return ((self._dim, start, min(self._size, length - start)) for start in range(0, length or 1, self._size))
 
     @contextmanager
-    def _using(self, weights: Tensors) -> Iterator[None]:
+    def using(self, weights: Tensors) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(gather_once.muted(self._modules))
             # Its cache would keep a copy of the weights until the engine's forward ends.
@@ -158,7 +173,7 @@ class TiledCall:
             yield
 
 
-def _own_saved_tensors() -> saved_tensors_hooks:
+def own_saved_tensors() -> saved_tensors_hooks:
     """For a graph that ends within the forward, and that a checkpoint around the call must not see."""
     return saved_tensors_hooks(lambda saved: saved.detach(), lambda saved: saved)
 
@@ -169,13 +184,9 @@ def _is_switch(key: str, value: object) -> bool:
     return not is_zeros and all(isinstance(item, (bool, int, float, str)) for item in items)
 
 
-def _random_state(like: torch.Tensor) -> tuple:
-    return torch.get_rng_state(), *get_device_states(like)
-
-
 def recomputed(call: TiledCall, tensors: Tensors, output: Callable[[], torch.Tensor] | None = None) -> torch.Tensor:
     """The call's values, or `output` in their place. Backward runs each tile again."""
-    return _Recomputed.apply(call, output or (lambda: call.values(tensors)), _Keep.apply(*tensors), *tensors)
+    return _Recomputed.apply(call, output or (lambda: call.values(tensors)), Keep.apply(*tensors), *tensors)
 
 
 def summed(call: TiledCall, tensors: Tensors) -> torch.Tensor:
@@ -209,7 +220,7 @@ class _Linear(torch.autograd.Function):
         return grad @ weight.to(grad.dtype) if for_tile else None, None, rows.sum(0) if for_bias else None
 
 
-class _Keep(torch.autograd.Function):
+class Keep(torch.autograd.Function):
     """Saves tensors ahead of the work. A checkpointed layer that runs again stops at its last saved tensor."""
 
     @staticmethod
@@ -244,7 +255,7 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: TiledCall, *tensors: torch.Tensor) -> torch.Tensor:
-        with _own_saved_tensors():
+        with own_saved_tensors():
             grads, total = call.gradients(tensors, ctx.needs_input_grad[1:], None)
         ctx.save_for_backward(*grads)
         ctx.dtypes = [tensor.dtype for tensor in tensors]

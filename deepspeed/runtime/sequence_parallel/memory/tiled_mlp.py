@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Runs a model's MLPs in tiles, so that their wide activations never exist for a whole slice."""
+"""Runs a model's MLPs and its last norm in tiles, so that their activations never exist for a whole slice."""
 
 import functools
 import logging
@@ -17,6 +17,8 @@ from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.utils import log_dist_once
 from deepspeed.utils.method_patching import MethodPatch
 
+from ..context import current_context
+from .layer_passes import STAND_IN
 from .tiled_call import TiledCall, recomputed
 
 _FEWEST_TOKENS = 256
@@ -27,12 +29,24 @@ def tile_mlps(backbone: nn.Module, tile_tokens: int | None, mixes_tokens: Callab
     if not (found := list(models.mlps(backbone))):
         raise DeepSpeedConfigError(f"sequence_parallel.tiled_mlp is on, but {type(backbone).__name__} has no MLP "
                                    "that is a module of its own. Turn it off.")
-    return [MethodPatch(mlp, "forward", functools.partial(_forward, mlp, tile_tokens, mixes_tokens)) for mlp in found]
+    return [
+        MethodPatch(part, "forward", functools.partial(_forward, part, tile_tokens, mixes_tokens))
+        for part in (*found, *models.outer_norms(backbone))
+    ]
+
+
+def tile_length(hidden: torch.Tensor, dim: int, tile_tokens: int | None) -> int:
+    """Along `dim`, before which come the samples."""
+    # With as many tokens as the hidden size, a tile's activations are about the size of the weights.
+    return max(1, (tile_tokens or max(hidden.shape[-1], _FEWEST_TOKENS)) // (hidden.shape[:dim].numel() or 1))
 
 
 @torch.compiler.disable
 def _forward(mlp: nn.Module, tile_tokens: int | None, mixes_tokens: Callable[[nn.Module], bool], forward: Callable, /,
              *args: Any, **kwargs: Any) -> Any:
+    if (context := current_context()) is not None and STAND_IN in context.cache:
+        # Its whole layer runs in tiles.
+        return forward(*args, **kwargs)
     if mixes_tokens(mlp):
         _warn(mlp, "a LayerAdapter says that tokens are mixed in it or around it")
         return forward(*args, **kwargs)
@@ -51,13 +65,7 @@ def _forward(mlp: nn.Module, tile_tokens: int | None, mixes_tokens: Callable[[nn
                              "tiles. Turn sequence_parallel.tiled_mlp off.")
         return output
 
-    # With as many tokens as the hidden size, a tile's activations are about the size of the weights.
-    tokens = tile_tokens or max(hidden.shape[-1], _FEWEST_TOKENS)
-    call = TiledCall(mlp,
-                     on_tile,
-                     hidden,
-                     dim=hidden.ndim - 2,
-                     size=max(1, tokens // (hidden.shape[:-2].numel() or 1)))
+    call = TiledCall(mlp, on_tile, hidden, dim=hidden.ndim - 2, size=tile_length(hidden, hidden.ndim - 2, tile_tokens))
 
     def run(*inputs: torch.Tensor) -> torch.Tensor:
         if torch.is_grad_enabled() and call.sample([*inputs, *call.params]) is None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..attention.ulysses import HeadExchange
+from ..attention.heads import HeadExchange
 from ..context import SequenceContext
 from ..data.segments import segment_starts
 

@@ -37,6 +37,10 @@ class _Muted:
         return None
 
 
+def is_zero_hook(hook: Callable) -> bool:
+    return isinstance(hook, _Muted) or hasattr(hook, _MARK)
+
+
 def _zero_hooks(hooks: dict[int, Callable]) -> dict[int, Callable]:
     unmuted = {key: hook.hook if isinstance(hook, _Muted) else hook for key, hook in hooks.items()}
     return {key: hook for key, hook in unmuted.items() if hasattr(hook, _MARK)}
@@ -72,7 +76,7 @@ def _if_open(is_open: Callable[[], bool], hook: Callable, *args: object) -> Any:
     return hook(*args) if is_open() else None
 
 
-def call(modules: Iterable[nn.Module], function: Callable[..., torch.Tensor], inputs: tuple) -> torch.Tensor:
+def call(modules: Iterable[nn.Module], function: Callable, inputs: tuple) -> Any:
     """`function(*inputs)`, with the parameters of `modules` gathered for it and again for its backward.
 
     Under ZeRO-3 it is a collective, like one call of each module. Call the modules inside `function` under muted().

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from deepspeed import comm as dist
-from deepspeed.runtime.sequence_parallel.attention.ulysses import HeadExchange
+from deepspeed.runtime.sequence_parallel.attention.heads import HeadExchange
 from deepspeed.runtime.sequence_parallel.data.messages import gather_messages, pack, unpack
 from deepspeed.sequence.layer import register_all_to_all_group
 from deepspeed.utils import safe_get_full_fp32_param

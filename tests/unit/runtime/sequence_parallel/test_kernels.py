@@ -53,8 +53,17 @@ def dense_attention(query, key, value, seen, scale=None, softcap=None, sinks=Non
     return torch.cat((scores, extra.expand(*scores.shape[:-1], 1)), -1).softmax(-1)[..., :-1] @ value
 
 
+def aligned_at_the_end(cu_seqlens_q, cu_seqlens_k):
+    """For each query and key: whether they are of one document, and how far the key lies behind."""
+    (queries, keys), ends = zip(*((torch.arange(int(cu[-1]), device=cu.device), cu[1:].long())
+                                  for cu in (cu_seqlens_q, cu_seqlens_k)),
+                                strict=True)
+    own, theirs = torch.bucketize(queries, ends[0], right=True), torch.bucketize(keys, ends[1], right=True)
+    return own[:, None] == theirs, (queries - ends[0][own] + ends[1][own])[:, None] - keys
+
+
 def flash_stand_in(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, s_aux=None):
-    distance = torch.arange(q.shape[1])[:, None] - torch.arange(k.shape[1])
+    distance = torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None] - torch.arange(k.shape[1])
     seen = ((distance >= 0) | (not causal)) & ((distance <= window_size[0]) | (window_size[0] < 0))
     heads_first = [tensor.transpose(1, 2) for tensor in (q, k, v)]
     return dense_attention(*heads_first, seen.to(q.device), softmax_scale, softcap, s_aux).transpose(1, 2)
@@ -72,25 +81,27 @@ def flash_varlen_stand_in(q,
                           window_size=(-1, -1),
                           softcap=0.0,
                           s_aux=None):
-    lengths = cu_seqlens_q.diff().tolist()
-    assert cu_seqlens_q.dtype == torch.int32 and torch.equal(cu_seqlens_q, cu_seqlens_k) and cu_seqlens_q[0] == 0
-    assert type(max_seqlen_q) is int and max_seqlen_q == max_seqlen_k == max(lengths)
-    documents = zip(*(tensor[None].split(lengths, 1) for tensor in (q, k, v)), strict=True)
+    for borders, longest in ((cu_seqlens_q, max_seqlen_q), (cu_seqlens_k, max_seqlen_k)):
+        assert borders.dtype == torch.int32 and borders[0] == 0
+        assert type(longest) is int and longest == borders.diff().max()
+    documents = zip(*(tensor[None].split(borders.diff().tolist(), 1)
+                      for tensor, borders in ((q, cu_seqlens_q), (k, cu_seqlens_k), (v, cu_seqlens_k))),
+                    strict=True)
     return torch.cat([flash_stand_in(*qkv, softmax_scale, causal, window_size, softcap, s_aux) for qkv in documents],
                      1)[0]
 
 
 def seen_by(block_mask):
     """What the flex kernel computes: all of each full block, and what mask_mod allows of each partial one."""
-    rows, _, length, _ = block_mask.shape
-    index = torch.arange(length, device=block_mask.kv_indices.device)
+    rows, _, queries, keys = block_mask.shape
+    own, index = (torch.arange(length, device=block_mask.kv_indices.device) for length in (queries, keys))
 
     def covered(counts, blocks):
         listed = torch.arange(blocks.shape[-1], device=index.device) < counts[..., None]
-        return torch.zeros_like(listed).scatter(-1, blocks.long(), listed)[..., index // 128, :][..., index // 128]
+        return torch.zeros_like(listed).scatter(-1, blocks.long(), listed)[..., own // 128, :][..., index // 128]
 
     allowed = block_mask.mask_mod(
-        torch.arange(rows, device=index.device)[:, None, None, None], None, index[:, None], index)
+        torch.arange(rows, device=index.device)[:, None, None, None], None, own[:, None], index)
     return covered(block_mask.full_kv_num_blocks,
                    block_mask.full_kv_indices) | (covered(block_mask.kv_num_blocks, block_mask.kv_indices) & allowed)
 
@@ -116,7 +127,7 @@ def batch_of(data):
     return batch
 
 
-def check(model, data, attention):
+def check(model, data, attention, **keys):
     kind, sizes = model
     oracle = oracle_for("temperature" if kind == "llama4_text" else "", data)
     want = plain_step(tiny_model(kind, "eager", **sizes), [batch_of(data)], oracle)
@@ -124,7 +135,7 @@ def check(model, data, attention):
     trained.config._attn_implementation = attention
     with stand_ins():
         # Sinks are the only parameters that a kernel reads.
-        engine = scripts.block_engine(trained, stage=3 if model is SINKS else 0)
+        engine = scripts.block_engine(trained, stage=3 if model is SINKS else 0, keys=keys)
         assert_same_step(engine_step(engine, [batch_of(data)], scripts.through_the_block), want)
     engine.destroy()
 

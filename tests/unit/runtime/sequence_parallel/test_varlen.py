@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from deepspeed.runtime.hf_internals.attention import Pattern
 from deepspeed.runtime.sequence_parallel.attention import sdpa_backends
 from deepspeed.runtime.sequence_parallel.attention.patterns import key_ranges
+from deepspeed.runtime.sequence_parallel.attention.ranges import KeyRanges
 from deepspeed.runtime.sequence_parallel.attention.varlen import VarlenAttention
 from deepspeed.runtime.sequence_parallel.data.documents import make_context
 from deepspeed.verify.oracle import relative_errors
@@ -25,7 +26,7 @@ from unit.oracle import (assert_same_step, device, engine_step, packed_batch, pa
 from unit.util import TensorsMade
 
 from . import scripts
-from .test_kernels import dense_attention, random_case
+from .test_kernels import aligned_at_the_end, dense_attention, random_case
 
 BATCHES = {
     "packed": lambda: packed_batch(0, [11, 1, 11], [3, 16, 4]),
@@ -38,15 +39,14 @@ def flash_operator(*args, **kwargs):
     """Takes what the real one's schema takes, and holds to the kernel's demands."""
     given = dict(zip((argument.name for argument in FLASH._schema.arguments), args, strict=False), **kwargs)
     assert given.keys() <= {argument.name for argument in FLASH._schema.arguments}
-    qkv, borders = [given[key] for key in ("query", "key", "value")], given["cum_seq_q"]
+    qkv, borders = [given[key] for key in ("query", "key", "value")], [given["cum_seq_q"], given["cum_seq_k"]]
     assert all(tensor.ndim == 3 and tensor.stride(2) == 1 and tensor.dtype == qkv[0].dtype for tensor in qkv)
-    assert borders.dtype == torch.int32 and borders[0] == 0 and borders[-1] == len(qkv[0])
-    assert torch.equal(borders, given["cum_seq_k"]) and given["max_q"] == given["max_k"] == borders.diff().max()
-    index = torch.arange(len(qkv[0]), device=borders.device)
-    document, distance = torch.bucketize(index, borders.long(), right=True), index[:, None] - index
+    for own, tensor, longest in zip(borders, qkv, (given["max_q"], given["max_k"]), strict=False):
+        assert own.dtype == torch.int32 and own[0] == 0 and own[-1] == len(tensor) and longest == own.diff().max()
+    is_same_document, distance = aligned_at_the_end(*borders)
     left, right = given["window_size_left"], 0 if given["is_causal"] else given["window_size_right"]
-    seen = (document[:, None] == document) & (distance <= (len(index) if left is None else left))
-    seen &= -distance <= (len(index) if right is None else right)
+    seen = is_same_document & (distance <= (len(qkv[1]) if left is None else left))
+    seen &= -distance <= (len(qkv[1]) if right is None else right)
     return dense_attention(*(tensor.transpose(0, 1) for tensor in qkv), seen, given["scale"]).transpose(0, 1), None
 
 
@@ -60,7 +60,8 @@ def flash_on_the_cpu():
 def assert_like_dense(seed, width, dtype, tolerance):
     """Returns whether the kernel could take the case."""
     context, pattern, seen = random_case(seed)
-    if (varlen := VarlenAttention.of(*key_ranges(context, pattern), context.attention_mask, device())) is None:
+    if (varlen := VarlenAttention.of(KeyRanges.whole(*key_ranges(context, pattern), context.attention_mask),
+                                     device())) is None:
         return False
     torch.manual_seed(seed)
     qkv = [
@@ -86,7 +87,7 @@ class TestArguments(DistributedTest):
         index = torch.arange(9)[None]
         context = make_context(None, index, index, index != 4, index < 0, gaps_split=False)
         ranges = key_ranges(context, Pattern("and", [Pattern("causal"), Pattern("behind", 4)]))
-        assert VarlenAttention.of(*ranges, context.attention_mask, device()) is None
+        assert VarlenAttention.of(KeyRanges.whole(*ranges, context.attention_mask), device()) is None
 
     @pytest.mark.parametrize("data", BATCHES)
     @pytest.mark.parametrize("window", [None, 5])

@@ -65,6 +65,7 @@ class ModelAdapters:
         self._forwards: dict[nn.Module, object] = {}
         # Whether each layer of the user's own that has been tried mixes tokens.
         self._tried: dict[nn.Module, bool] = {}
+        self._on_trial: list[nn.Module] = []
         self._has_run = False
         self._match()
 
@@ -141,7 +142,9 @@ class ModelAdapters:
                 self._install_again()
 
         with ExitStack() as stack:
-            for module in self._unknown_layers():
+            self._on_trial = self._unknown_layers()
+            stack.callback(setattr, self, "_on_trial", [])
+            for module in self._on_trial:
                 stack.enter_context(try_at_first_call(module, report))
             self._has_run = True
             return stack.pop_all()
@@ -174,6 +177,11 @@ class ModelAdapters:
     def overlaps_a_mixer(self, module: nn.Module) -> bool:
         """Whether `module` is an adapted token mixer, holds one or lies inside one."""
         return bool(self.in_mixers) and not self.in_mixers.isdisjoint(module.modules())
+
+    def is_at_work_in(self, module: nn.Module) -> bool:
+        """Whether `module` overlaps a layer that has an adapter, or that this forward tries."""
+        adapted = {*(layer for _, layer in self.on_layers), *self._on_trial}
+        return self.gathers_backbone or self.overlaps_a_mixer(module) or not adapted.isdisjoint(module.modules())
 
     def unfit_for_fullgraph(self) -> str:
         """The adapters that a whole model in one graph would have to do without, if there are any."""
