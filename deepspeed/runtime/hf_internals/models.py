@@ -231,6 +231,15 @@ def mlps(module: nn.Module) -> Iterator[nn.Module]:
             yield from mlps(child)
 
 
+def blocks(root: nn.Module) -> list[nn.Module]:
+    """The layers of the models in `root`, as those name them for splitting across devices."""
+    names = {name for module in root.modules() for name in getattr(type(module), "_no_split_modules", None) or ()}
+    return [
+        layer for holder in root.modules() if isinstance(holder, nn.ModuleList) for layer in holder
+        if type(layer).__name__ in names
+    ]
+
+
 def outer_norms(backbone: nn.Module) -> list[nn.Module]:
     """The norms of single tokens that lie outside the layers."""
     return [child for child in backbone.children() if re.search("(RMS|Layer)Norm$", type(child).__name__)]

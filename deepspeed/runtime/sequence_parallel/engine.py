@@ -30,6 +30,7 @@ from .data.keys import AccumulationStep
 from .data.loader import UlyssesSPDataLoaderAdapter
 from .data.replicas import ensure_groups, node_size
 from .loss.token_mean import has_weight, is_whole
+from .memory import zero_defaults
 
 if TYPE_CHECKING:
     from deepspeed.runtime.engine import DeepSpeedEngine
@@ -115,6 +116,7 @@ class SequenceParallelSupport:
         self._attached: list[SequenceParallelModel] = []
         self._step: AccumulationStep | None = None
         self._needs_weight = True
+        self._tuning = Handles()
         undo = Handles()
         # That of the Trainer or Accelerator which gives all ranks of a group the same whole batch, if one does.
         self._run = callers.run_of_caller() if block is not None and block.size > 1 else None
@@ -129,6 +131,9 @@ class SequenceParallelSupport:
                               ranks=[0],
                               level=logging.WARNING)
             self._take_whole_batches(self._run)
+            zero_defaults.fit_to_layers(engine._config.zero_config, engine.module)
+            if engine.zero_optimization_partition_weights():
+                self._tuning.add(zero_defaults.fuse_steps(engine.client_optimizer))
         elif attached := _attached_earlier(engine.module):
             self._attached = attached
         elif (find := SequenceParallelSupport.find_registered) is not None:
@@ -219,6 +224,7 @@ class SequenceParallelSupport:
                 f'"{SEQ_PARALLEL_LOSS_CORRECTION}": false.')
 
     def remove(self) -> None:
+        self._tuning.remove()
         for model in self._attached:
             if model.owner is self:
                 model.detach()

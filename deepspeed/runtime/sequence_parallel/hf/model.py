@@ -223,7 +223,7 @@ class SequenceParallelModel:
         """A part without a head, and so without a loss."""
         check = self._prepare()
         context = self._build_context(part, inputs, tag, None, check)
-        with self.memory.in_forward(inputs, has_head=False), self._running(part, context,
+        with self.memory.in_forward({}), self._running(part, context,
                                                                            self._make_loss(part, {}, context), check):
             return self._call_adapted(part, forward, inputs)
 
@@ -286,6 +286,7 @@ class SequenceParallelModel:
                           split=self.settings.split,
                           attention_observer=check.observe if check else None)
         context.attach_to(inputs["position_ids"])
+        self.memory.allow_tiled_layers(context, inputs)
         return context
 
     @torch.compiler.disable
@@ -366,6 +367,7 @@ class SequenceParallelModel:
                                        inputs,
                                        self.settings.split,
                                        tiles_layers=self.memory.tiles_layers)
+        self.memory.allow_tiled_layers(context, inputs)
         with apart_on_one_rank(self._path, self._adapters, self._checkpointed_layers, context, inputs):
             if context is None or context.is_plain:
                 with self._towers.in_forward(1, is_on_all_ranks=is_from_loader):

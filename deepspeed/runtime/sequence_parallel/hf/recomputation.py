@@ -5,13 +5,14 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from deepspeed.runtime.hf_internals import checkpointing
+from deepspeed.runtime.zero.hooks import checkpointed
 from deepspeed.utils.method_patching import MethodPatch, call_original
 from deepspeed.utils.patching import Patch
 
@@ -31,21 +32,24 @@ def checkpoints_reenter(layers: Iterable[nn.Module], context: SequenceContext) -
 
 def _checkpoint(checkpoint: Callable, context: SequenceContext, function: Callable, /, *args: object,
                 **kwargs: object) -> Any:
+    # Any other function may keep what is saved.
+    is_torchs = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint and "context_fn" not in getattr(
+        checkpoint, "keywords", ())
     # A script's own checkpoint function may look for the layer in function.__self__ or function.func.__self__.
     if isinstance(function, functools.partial):
-        function = functools.partial(_in_context(function.func, context), *function.args, **function.keywords)
+        function = functools.partial(_in_context(function.func, context, is_torchs), *function.args, **function.keywords)
     else:
-        function = _in_context(function, context)
+        function = _in_context(function, context, is_torchs)
     return checkpoint(function, *args, **kwargs)
 
 
-def _in_context(function: Callable, context: SequenceContext) -> Callable:
+def _in_context(function: Callable, context: SequenceContext, is_torchs: bool) -> Callable:
 
     def run(*args: object, **kwargs: object) -> Any:
         # A compiled graph has its own recomputation.
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        with use_context(context):
+        with use_context(context), checkpointed.inside() if is_torchs else nullcontext():
             return function(*args, **kwargs)
 
     if hasattr(function, "__self__"):

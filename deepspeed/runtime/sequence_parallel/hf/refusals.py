@@ -19,7 +19,6 @@ from deepspeed.utils import log_dist_once
 from ..attention.kernels import VARLEN_ARGUMENTS
 from ..attention.heads import head_dim_of
 from ..context import SequenceContext
-from ..memory.tiled_layers import ALLOWS_TILES
 from .adapters.installed import ModelAdapters
 from .adapters.router_loss import unsliced_aux_loss
 
@@ -104,17 +103,10 @@ class AttentionCheck:
         calls_before: dict[nn.Module, int] = {}
 
         def watch(name: str, layer: nn.Module) -> None:
-
-            def before(*_: object) -> None:
-                calls_before[layer] = self._calls
-
-            def after(*_: object) -> None:
-                if self._calls == calls_before[layer]:
-                    _refuse_own_attention(f"{name} ({type(layer).__name__})")
-
-            for hook, register in ((before, layer.register_forward_pre_hook), (after, layer.register_forward_hook)):
-                setattr(hook, ALLOWS_TILES, True)
-                hooks.enter_context(register(hook))
+            hooks.enter_context(layer.register_forward_pre_hook(lambda *_: calls_before.update({layer: self._calls})))
+            hooks.enter_context(
+                layer.register_forward_hook(lambda *_: _refuse_own_attention(f"{name} ({type(layer).__name__})")
+                                            if self._calls == calls_before[layer] else None))
 
         with ExitStack() as hooks:
             for name, layer in models.attention_layers(backbone).items():

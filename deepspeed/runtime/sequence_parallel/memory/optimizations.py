@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.patching import Handles
 
 from ..config import MemoryConfig, tile_tokens
+from ..context import SequenceContext
 from .lazy_logits import lazy_head
 from .offloaded_checkpoints import OffloadedCheckpoints
-from .tiled_layers import TiledLayer, decoder_layers
+from .tiled_layers import TILES_LAYERS, TiledLayer, decoder_layers
 from .tiled_mlp import tile_mlps
 
 if TYPE_CHECKING:
@@ -56,17 +58,26 @@ class MemoryOptimizations:
     @property
     def tiles_layers(self) -> bool:
         """Whether some layers will look for a context, and for a SequenceMask among their arguments."""
-        return any(layer.is_checkpointed for layer in self._layers)
+        return torch.is_grad_enabled() and any(layer.is_checkpointed for layer in self._layers)
 
     @torch.compiler.disable
-    def in_forward(self, inputs: dict, *, has_head: bool = True) -> AbstractContextManager:
-        shows_inner_outputs = bool(self._layers) and models.shows_inner_outputs(self._backbone, inputs)
-        for layer in self._layers:
-            layer.shows_inner_outputs = shows_inner_outputs
+    def allow_tiled_layers(self, context: SequenceContext | None, inputs: dict) -> None:
+        """Before the forward that has `context`. A collective over all ranks, if it `tiles_layers`."""
+        if self.tiles_layers:
+            shown = models.shows_inner_outputs(self._backbone, inputs)
+            # A script may hook the layers of one rank only, and tiles change the order of the collectives.
+            watched = all_reduce_any([shown or layer.has_hooks_inside for layer in self._layers], None)
+            for layer, is_watched in zip(self._layers, watched, strict=True):
+                layer.is_watched = is_watched
+            if context is not None:
+                context.cache[TILES_LAYERS] = True
+
+    @torch.compiler.disable
+    def in_forward(self, inputs: dict) -> AbstractContextManager:
         if self.offload is not None:
             self.offload.wrap()
         # Without labels, the logits are what the caller is after.
-        return self.lazy_logits_if_tiled() if has_head and inputs.get("labels") is not None else nullcontext()
+        return self.lazy_logits_if_tiled() if inputs.get("labels") is not None else nullcontext()
 
     def lazy_logits_if_tiled(self) -> AbstractContextManager:
         return self.lazy_logits() if self._tiled_loss else nullcontext()

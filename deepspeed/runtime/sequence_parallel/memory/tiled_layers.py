@@ -24,8 +24,8 @@ from .layer_trial import NotTileable, find_shortcuts
 from .tiled_call import TiledCall
 from .tiled_mlp import tile_length
 
-# On a forward hook: it is right however often, and on whichever tiles, its module is called.
-ALLOWS_TILES = "ds_allows_tiles"
+# In a context's cache: its forward is one for which the ranks have agreed on `is_watched`.
+TILES_LAYERS = "tiles_layers"
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
 
 
@@ -44,7 +44,8 @@ class TiledLayer:
         self._shortcuts: list[Shortcut] = []
         self._obstacle = ""
         self._nones_after: int | None = None
-        self.shows_inner_outputs = False
+        # Whether anything on any rank reads what happens inside the layer, in this forward.
+        self.is_watched = False
 
     def remove(self) -> None:
         self._patch.remove()
@@ -53,6 +54,10 @@ class TiledLayer:
     def is_checkpointed(self) -> bool:
         """Otherwise tiles would cost a second run of attention."""
         return self._layer.training and bool(self._layer.gradient_checkpointing)
+
+    @property
+    def has_hooks_inside(self) -> bool:
+        return any(_has_other_hooks(module) for module in self._layer.modules() if module is not self._layer)
 
     @torch.compiler.disable(recursive=False)
     def _forward(self, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -81,7 +86,7 @@ class TiledLayer:
 
     @torch.compiler.disable
     def _context_if_tiled(self, args: tuple, kwargs: dict) -> SequenceContext | None:
-        if (context := current_context()) is None:
+        if (context := current_context()) is None or TILES_LAYERS not in context.cache:
             return None
         # The recomputation has to do as the forward did, whatever hooks have gone since.
         if self not in context.cache:
@@ -102,7 +107,7 @@ class TiledLayer:
         masks = [value for value in values if not isinstance(value, _PLAIN)]
         if self._is_adapted(self._layer):
             return "it holds a layer that has a LayerAdapter"
-        if self.shows_inner_outputs or any(map(_has_other_hooks, modules[1:])):
+        if self.is_watched:
             return "hooks or the model's outputs read what happens inside it"
         if not masks or any(context_of(mask) is not context for mask in masks):
             return "it takes a cache or other shared state, or makes its own mask"
@@ -180,5 +185,5 @@ def _token_dim(value: object, context: SequenceContext) -> int | None:
 def _has_other_hooks(module: nn.Module) -> bool:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return bool(module._backward_hooks or module._backward_pre_hooks) or not all(
-        gather_once.is_zero_hook(hook) or hasattr(hook, ALLOWS_TILES) or models.records_outputs(hook)
+        gather_once.is_zero_hook(hook) or models.records_outputs(hook)
         for hook in hooks)

@@ -30,7 +30,7 @@ def mark_leaves(module: nn.Module, max_numel: int, in_transformers: bool = False
     """
     # Elsewhere the names say too little, and a leaf holds more at once.
     in_transformers = in_transformers or is_pretrained_model(module)
-    if in_transformers and not hasattr(module, "_z3_leaf") and dist.get_world_size() > 1 and _calls_experts(module):
+    if in_transformers and not hasattr(module, "_z3_leaf") and dist.get_world_size() > 1 and calls_experts(module):
         sizes = [sum(param.ds_numel for param in zero_parameters(part, recurse=False)) for part in module.modules()]
         # The largest part is gathered whole in any case.
         if sum(sizes) - max(sizes) <= max_numel:
@@ -69,7 +69,7 @@ def hook_leaf_children(leaf: nn.Module, register: Callable[[nn.Module], None]) -
             register(child)
 
 
-def _calls_experts(module: nn.Module) -> bool:
+def calls_experts(module: nn.Module) -> bool:
     holds_a_list = any(
         _ROUTED.fullmatch(name) and not _has_forward(child) and _has_parts(child)
         for name, child in module.named_children())
