@@ -5,24 +5,22 @@
 
     deepspeed --num_gpus 2 benchmarks/sequence_memory.py [--lengths 4000 40000]
 
-For each kind of batch it prints the peak tensor memory of forward and backward on the worst rank, and how much the
+For each kind of batch it prints the peak memory of forward and backward on the worst rank, and how much the
 memory per token grows from the first length to the last. 1.0 is linear. A mask with an entry for each pair of tokens
 would take that towards the ratio of the lengths. It exits with an error above 2.
 """
 
 import argparse
-import itertools
 import sys
 import warnings
-from typing import Any
 
 import torch
 import transformers
-from torch.profiler import ProfilerActivity, profile
 
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
+from peak_memory import PeakMemory, give_back_freed_memory
 from result_tables import print_header, print_row
 
 MAX_GROWTH = 2.0
@@ -58,24 +56,13 @@ def make_batch(case: str, length: int) -> dict:
 
 
 def peak_bytes(engine: deepspeed.DeepSpeedEngine, batch: dict) -> int:
-    """The peak tensor memory of forward and backward on the worst rank. Collective."""
-    accelerator = get_accelerator()
+    """The peak memory of forward and backward on the worst rank. Collective."""
     (mine, ) = engine.shard_loader([batch] if dist.get_rank() == 0 else [])
-    if accelerator.device_name() == "cpu":
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-            engine.backward(engine(**mine).loss)
-        results: Any = profiler.profiler
-        changes = sorted((e.start_ns(), e.nbytes()) for e in results.kineto_results.events() if e.name() == "[memory]")
-        peak = max(itertools.accumulate(size for _, size in changes))
-    else:
-        accelerator.reset_peak_memory_stats()
-        before = accelerator.memory_allocated()
-        engine.backward(engine(**mine).loss)
-        peak = accelerator.max_memory_allocated() - before
+    peak = PeakMemory()
+    engine.backward(engine(**mine).loss)
+    worst = peak.worst()
     engine.step()
-    peaks = [0] * dist.get_world_size()
-    dist.all_gather_object(peaks, peak)
-    return max(peaks)
+    return worst
 
 
 def main() -> None:
@@ -84,6 +71,7 @@ def main() -> None:
     parser.add_argument("--local_rank", type=int, help="set by the launcher")
     lengths = parser.parse_args().lengths
     warnings.filterwarnings("ignore", category=FutureWarning, module="torch.distributed")
+    give_back_freed_memory()
     deepspeed.init_distributed()
     get_accelerator().set_device(dist.get_local_rank())
     print_header("Batch", *(f"{length:,} tokens" for length in lengths), "Growth per token")
@@ -96,8 +84,9 @@ def main() -> None:
                                           config=dict(train_micro_batch_size_per_gpu=1,
                                                       sequence_parallel=dict(size=dist.get_world_size()),
                                                       zero_optimization=dict(stage=3, reduce_bucket_size=100_000)))
-        peaks = [peak_bytes(engine, make_batch(case, length)) for length in lengths]
-        growths.append(peaks[-1] / peaks[0] * lengths[0] / lengths[-1])
+        # The first step also loads code, and makes the optimizer's state.
+        _, *peaks = (peak_bytes(engine, make_batch(case, length)) for length in (lengths[0], *lengths))
+        growths.append(peaks[-1] / max(peaks[0], 1) * lengths[0] / lengths[-1])
         print_row(case, *(f"{peak / 2**20:.0f} MiB" for peak in peaks), f"{growths[-1]:.2f}")
         engine.destroy()
     dist.destroy_process_group()

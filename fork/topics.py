@@ -101,10 +101,11 @@ TOPICS = [
             the tokens, and LayerAdapters make other layers exact, such as convolutions, scans and indexers.
             Any other mixer runs on whole documents. A model that cannot be exact is refused by name.
             The config block {"size": N} sets it up, and engine.shard_loader slices and weights the batches.
-            Trainer, TRL and accelerate give whole batches, and get results that stand for the whole sequence.""",
+            Trainer, TRL and accelerate give whole batches, and get results that stand for the whole sequence.
+            Layers run in tiles, attention runs in groups of heads, and queries are split where heads run out.""",
         needs=["loss", "zero"],
         files=f"""{SP}/ deepspeed/sequence/ {HF}/attention.py {HF}/checkpointing.py {HF}/loaders.py {HF}/models.py
-            {HF}/callers.py {HF}/code.py {HF}/media.py {HF}/mixers.py docs/trainer.md
+            {HF}/callers.py {HF}/code.py {HF}/flops.py {HF}/media.py {HF}/mixers.py docs/trainer.md
             deepspeed/verify/documents.py
             deepspeed/utils/method_patching.py deepspeed/utils/moved.py tests/unit/utils/test_moved.py
             docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md {T}/sequence_parallel/
@@ -113,16 +114,18 @@ TOPICS = [
         hunks={INITIALIZE: r"sequence_parallel|rolls_back|select_mpu|keep_old_paths|watch_for_accelerate",
                ENGINE: r"sequence_parallel|shard_loader|DivisionDetector|follow_accumulation|clip_fp32"}),
     Topic(
-        "tools", "Add ds_verify, and recover from the lock of a killed op build",
+        "tools", "Add ds_verify and ds_plan, and recover from a killed op build",
         symptom="""A wrong gradient shows no error, and can cost days of training. After a job is killed while it
             compiles an op, every later start waits forever.""",
         cause="""Nothing compares a user's model and config with a run that is known to be right. torch's build lock
             is a file that only its maker removes.""",
         fix="""ds_verify shrinks the model, and runs load, one step and save under the user's settings beside plain
-            PyTorch. A builder keeps touching its lock, and a lock that nobody holds is broken. The remaining pages
+            PyTorch. ds_plan predicts a job's memory from the engine's own step, on tensors without data.
+            A builder keeps touching its lock, and a lock that nobody holds is broken. The remaining pages
             list the API, the figures and the results that this series changes.""",
         needs=["sequence-parallel"],
-        files=f"""deepspeed/verify/ {HF}/small_configs.py bin/ setup.py tests/unit/verify/ op_builder/ tests/unit/ops/
+        files=f"""deepspeed/verify/ deepspeed/plan/ {HF}/small_configs.py bin/ setup.py tests/unit/verify/
+            tests/unit/plan/ op_builder/ tests/unit/ops/
             docs/"""),
 ]
 # yapf: enable

@@ -22,6 +22,7 @@ install() {
     grep "deepspeed info.*0.20.3+longseq.1" report.txt
     grep "deepspeed install path.*$work/venv" report.txt
     ds_verify --help > /dev/null
+    ds_plan --help > /dev/null
 }
 
 install ./clone

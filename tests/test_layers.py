@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 PACKAGE = "deepspeed.runtime.sequence_parallel."
 # Each imports only from itself and from those after it.
 LAYERS = [
-    "compat", "engine", "hf", "whole", "memory", "loss", "mixers", "attention", "data", "config", "context",
+    "compat", "engine", "hf", "whole", "memory", "loss", "mixers", "attention", "data", "context", "config", "timing",
     "parallel_state_sp"
 ]
 

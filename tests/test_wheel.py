@@ -29,7 +29,8 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert "torch==2.6.0" in (ROOT / "requirements/versions/oldest.in").read_text().split()
     assert {
         "deepspeed/ops/csrc/adam/cpu_adam.cpp", "deepspeed/ops/op_builder/cpu/comm.py",
-        "deepspeed-0.20.3+longseq.1.data/scripts/ds_report", "deepspeed-0.20.3+longseq.1.data/scripts/ds_verify"
+        "deepspeed-0.20.3+longseq.1.data/scripts/ds_report", "deepspeed-0.20.3+longseq.1.data/scripts/ds_verify",
+        "deepspeed-0.20.3+longseq.1.data/scripts/ds_plan"
     } <= names
     assert not [name for name in names if name.endswith(".hunks") or not name.startswith("deepspeed")]
 

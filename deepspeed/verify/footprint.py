@@ -22,8 +22,6 @@ class MemoryUse(NamedTuple):
 def estimate_memory(parameters: int, config: DeepSpeedConfig, ranks: int, *, is_16_bit: bool) -> dict[str, MemoryUse]:
     """What each rank holds. Activations, buckets and the layers that ZeRO-3 has gathered are left out."""
     zero, itemsize = config.zero_config, 2 if is_16_bit else 4
-    # ZeRO steps on an fp32 copy, also of an fp32 model.
-    states = _STATES.get(str(config.optimizer_name).lower(), 2) + (is_16_bit or zero.stage > 0)
 
     def part(bytes_per_parameter: float, sharded_from: int, offload: _Offload) -> MemoryUse:
         if zero.stage < sharded_from:
@@ -32,6 +30,9 @@ def estimate_memory(parameters: int, config: DeepSpeedConfig, ranks: int, *, is_
         return MemoryUse(int(-(-parameters // ranks) * bytes_per_parameter), place)
 
     is_offloaded = part(0, 2, zero.offload_optimizer).place != "device"
+    # ZeRO steps on an fp32 copy. Stage 3 makes none of fp32 weights that lie where the optimizer does.
+    has_copy = is_16_bit or zero.stage in (1, 2) or is_offloaded or part(0, 3, zero.offload_param).place != "device"
+    states = _STATES.get(str(config.optimizer_name).lower(), 2) + has_copy
     offloaded_share = zero.offload_optimizer.ratio if is_offloaded and zero.stage == 3 else 1
     parts = {
         "weights": part(itemsize, 3, zero.offload_param),

@@ -29,12 +29,19 @@ class AttentionSplit(NamedTuple):
     node_size: int | None = None
 
 
+class ReportConfig(NamedTuple):
+    """With no `report_steps`, only a monitor gets reports."""
+    report_steps: int | None = None
+    peak_tflops: int | None = None
+
+
 class SequenceParallelConfig(NamedTuple):
     size: int
     allow_token_mixing: bool
     memory: MemoryConfig
     attention_strategy: str = "auto"
     split: AttentionSplit = AttentionSplit()
+    report: ReportConfig = ReportConfig()
 
 
 def tile_tokens(setting: bool | int) -> int | None:
@@ -50,7 +57,8 @@ def read_sequence_parallel_config(config: dict) -> SequenceParallelConfig | None
     block = config.get(KEY)
     if block is None:
         return None
-    others = ("allow_token_mixing", *MemoryConfig._fields, "attention_strategy", "ulysses_size", "head_groups")
+    others = ("allow_token_mixing", *MemoryConfig._fields, "attention_strategy", "ulysses_size", "head_groups",
+              *ReportConfig._fields)
     if not isinstance(block, dict) or "size" not in block or block.keys() - {"size", *others}:
         raise DeepSpeedConfigError(f'{KEY} is {block!r} in the config. Write it as {{"size": 2}}. Its other keys are '
                                    f'{", ".join(others)}.')
@@ -62,6 +70,9 @@ def read_sequence_parallel_config(config: dict) -> SequenceParallelConfig | None
         if not is_count(block[key]):
             raise wrong(key, expected)
         return int(block[key])
+
+    def optional(key: str) -> int | None:
+        return None if block.get(key) in (None, "auto") else count(key, "a whole number of at least 1, or left out")
 
     def switch(key: str, default: bool = False) -> bool:
         if not isinstance(value := block.get(key, default), bool):
@@ -75,12 +86,12 @@ def read_sequence_parallel_config(config: dict) -> SequenceParallelConfig | None
     if not isinstance(strategy := block.get("attention_strategy", "auto"), str):
         raise wrong("attention_strategy", 'a name, such as "ulysses"')
     size = count("size", "a whole number of at least 1")
-    split = AttentionSplit(*(None if block.get(key, "auto") == "auto" else count(key, 'a whole number, or "auto"')
-                             for key in ("ulysses_size", "head_groups")))
+    split = AttentionSplit(optional("ulysses_size"), optional("head_groups"))
     if size % (split.ulysses_size or 1):
         raise wrong("ulysses_size", f"a divisor of the size, {size}")
     if strategy == "ulysses" and split.ulysses_size not in (None, size):
         raise wrong("ulysses_size", 'left out, or else attention_strategy must not be "ulysses"')
     memory = MemoryConfig(tiling("tiled_loss", True), tiling("tiled_mlp", False), switch("offload_checkpoints"),
                           switch("tiled_layers", True))
-    return SequenceParallelConfig(size, switch("allow_token_mixing"), memory, strategy, split)
+    return SequenceParallelConfig(size, switch("allow_token_mixing"), memory, strategy, split,
+                                  ReportConfig(*map(optional, ReportConfig._fields)))

@@ -20,6 +20,7 @@ from deepspeed import comm as dist
 from deepspeed.utils.patching import Patch
 
 from .config import AttentionSplit
+from .timing import ExchangeTimer
 
 _ANCHORS = "gather_anchors"
 _Result = TypeVar("_Result")
@@ -62,6 +63,7 @@ class SequenceContext:
         is_plain: one rank has all of it, with one document in each sample, so layers can run as they are.
         strategy: the name of the AttentionStrategy.
         split: what the config tells the fork's own strategies.
+        timer: for the waits of exchanges, if the engine reports them.
         attention_observer: is shown each attention call, while a model's first forward is checked.
         cache: for what layers derive from the context, such as attention plans. Its values must not hold the context.
     """
@@ -78,6 +80,7 @@ class SequenceContext:
     is_plain: bool = False
     strategy: str = "ulysses"
     split: AttentionSplit = AttentionSplit()
+    timer: ExchangeTimer | None = None
     attention_observer: Callable[..., None] | None = None
     cache: dict = field(default_factory=dict, init=False, repr=False)
 

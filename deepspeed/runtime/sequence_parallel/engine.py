@@ -36,9 +36,11 @@ if TYPE_CHECKING:
     from deepspeed.runtime.engine import DeepSpeedEngine
 
     from .hf.model import SequenceParallelModel
+    from .hf.throughput import Throughput
     from .hf.trainers.accelerator import AcceleratorRun
 
 _EXAMPLE = f'"{KEY}": {{"size": N}}'
+_REPORT_STEPS = 10
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -117,6 +119,7 @@ class SequenceParallelSupport:
         self._step: AccumulationStep | None = None
         self._needs_weight = True
         self._tuning = Handles()
+        self._throughput: Throughput | None = None
         undo = Handles()
         # That of the Trainer or Accelerator which gives all ranks of a group the same whole batch, if one does.
         self._run = callers.run_of_caller() if block is not None and block.size > 1 else None
@@ -131,6 +134,8 @@ class SequenceParallelSupport:
                               ranks=[0],
                               level=logging.WARNING)
             self._take_whole_batches(self._run)
+            if trains and (block.report.report_steps or engine.monitor.enabled):
+                self._report_throughput(block)
             zero_defaults.fit_to_layers(engine._config.zero_config, engine.module)
             if engine.zero_optimization_partition_weights():
                 self._tuning.add(zero_defaults.fuse_steps(engine.client_optimizer))
@@ -151,6 +156,24 @@ class SequenceParallelSupport:
                 "With an attention of your own, add data_parallel_size or pass an mpu.",
                 ranks=[0],
                 level=logging.WARNING)
+
+    def _report_throughput(self, block: SequenceParallelConfig) -> None:
+        from .hf.throughput import Throughput
+
+        self._throughput, self._report = Throughput(block.size, block.report.peak_tflops), block.report
+        self._tuning.add(*(Patch(model, throughput=self._throughput).install() for model in self._attached))
+
+    def after_step(self, engine: "DeepSpeedEngine") -> None:
+        """After each optimizer step. A collective over all ranks when a report is due."""
+        if self._throughput is None or engine.global_steps % (self._report.report_steps or _REPORT_STEPS):
+            return
+        figures = self._throughput.report()
+        engine.monitor.write_events([(f"Train/Throughput/{name}", value, engine.global_samples)
+                                     for name, value in figures.items()])
+        if self._report.report_steps and engine.global_rank == 0:
+            print(f"step={engine.global_steps}",
+                  *(f"{name}={value:.4g}" for name, value in figures.items()),
+                  flush=True)
 
     def _take_whole_batches(self, run: "AcceleratorRun | None") -> None:
         self._run = run

@@ -3,14 +3,15 @@
 # DeepSpeed Team
 """An all-to-all that runs beside other work, in forward and in backward."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
 
 from deepspeed import comm as dist
+
+from ..timing import ExchangeTimer
 
 # The rows that this rank sends to each rank, and those that it receives from each.
 Counts = tuple[list[int], list[int]]
@@ -23,11 +24,13 @@ class AllToAll:
         counts: None sends an equal part of the first dimension to each rank.
     """
 
-    # Gives a block around each wait, for whoever measures them.
-    waiting: Callable[[], AbstractContextManager] = nullcontext
-
-    def __init__(self, tensor: torch.Tensor, group: ProcessGroup, counts: Counts | None = None) -> None:
-        self._transfer = _Transfer(group, counts)
+    def __init__(self,
+                 tensor: torch.Tensor,
+                 group: ProcessGroup,
+                 counts: Counts | None = None,
+                 *,
+                 timer: ExchangeTimer | None = None) -> None:
+        self._transfer = _Transfer(group, counts, timer)
         self._token = _Start.apply(tensor, self._transfer)
 
     def wait(self) -> torch.Tensor:
@@ -38,8 +41,8 @@ class AllToAll:
 class _Transfer:
     """What the two nodes of the graph share. It holds tensors only while they are on their way."""
 
-    def __init__(self, group: ProcessGroup, counts: Counts | None) -> None:
-        self.group, self.counts = group, counts
+    def __init__(self, group: ProcessGroup, counts: Counts | None, timer: ExchangeTimer | None) -> None:
+        self.group, self.counts, self.timer = group, counts, timer
         self.pending: list = []
 
 
@@ -66,12 +69,13 @@ class _Wait(torch.autograd.Function):
     def forward(ctx: Any, _: torch.Tensor, transfer: _Transfer) -> torch.Tensor:
         ctx.transfer = transfer
         work, received, _sent = transfer.pending.pop()
-        with AllToAll.waiting():
+        with transfer.timer.waiting() if transfer.timer else nullcontext():
             work.wait()
         return received
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         transfer = ctx.transfer
-        transfer.pending.append(AllToAll(grad, transfer.group, transfer.counts and transfer.counts[::-1]))
+        transfer.pending.append(
+            AllToAll(grad, transfer.group, transfer.counts and transfer.counts[::-1], timer=transfer.timer))
         return grad.new_empty(0), None

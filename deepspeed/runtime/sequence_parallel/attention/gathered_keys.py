@@ -7,6 +7,7 @@ Each U neighbouring ranks form a part, and share the heads as in Ulysses. A part
 less or plus those that even out the work, and is sent only the keys and values that they see.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -60,7 +61,8 @@ class _OwnQueries:
     """The Route for one pattern of one forward."""
 
     def __init__(self, context: SequenceContext, ranges: KeyRanges, size: int, device: torch.device) -> None:
-        self._group, self._size, self._layout = context.group, size, context.layout
+        self._size, self._layout = size, context.layout
+        self._start = functools.partial(AllToAll, group=context.group, timer=context.timer)
         queries = share_queries(ranges.cost(), context.layout.size // size)
         keys = [[ranges.keys_of(span) for span in spans] for spans in queries]
         own = context.layout.rank // size
@@ -92,14 +94,14 @@ class _OwnQueries:
 
     def send(self, part_UsBF: torch.Tensor, features: list[int]) -> Callable[[], Sequence[torch.Tensor]]:
         query, pair = part_UsBF.flatten(0, 1).split([features[0], sum(features[1:])], dim=2)
-        queries = AllToAll(query.index_select(0, self._query_rows), self._group, self._query_counts)
+        queries = self._start(query.index_select(0, self._query_rows), counts=self._query_counts)
         if len(features) == 1:
             return lambda: [queries.wait()]
-        pairs = AllToAll(pair.index_select(0, self._key_rows), self._group, self._key_counts)
+        pairs = self._start(pair.index_select(0, self._key_rows), counts=self._key_counts)
         return lambda: [queries.wait(), *pairs.wait().split(features[1:], dim=2)]
 
     def send_back(self, output_TBhD: torch.Tensor) -> Callable[[], torch.Tensor]:
-        outputs = AllToAll(output_TBhD, self._group, self._query_counts[::-1])
+        outputs = self._start(output_TBhD, counts=self._query_counts[::-1])
         return lambda: outputs.wait().index_select(0, self._output_rows).unflatten(0, (self._size, -1))
 
     def around(self, kernel: SplittableKernel) -> AttentionKernel:

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 from deepspeed import comm as dist
 from deepspeed.sequence.layer import _dim_zero_all_to_all
 
+from ..timing import ExchangeTimer
 from .all_to_all import AllToAll
 
 
@@ -51,9 +52,13 @@ class HeadSplit:
 class HeadExchange(HeadSplit):
     """Moves all heads at once between the ranks of `group`, in a way that torch.compile can trace."""
 
-    def __init__(self, group: ProcessGroup, query_heads: int, key_heads: int) -> None:
+    def __init__(self,
+                 group: ProcessGroup,
+                 query_heads: int,
+                 key_heads: int,
+                 timer: ExchangeTimer | None = None) -> None:
         super().__init__(dist.get_rank(group), dist.get_world_size(group), query_heads, key_heads)
-        self._group = group
+        self._group, self._timer = group, timer
 
     def scatter_heads(self, *tensors: torch.Tensor) -> list:
         """From B H s D, with as many heads as the queries or the keys have, to B h S D, in one all-to-all."""
@@ -71,7 +76,7 @@ class HeadExchange(HeadSplit):
     def _all_to_all(self, tensor: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_compiling():
             return _dim_zero_all_to_all(self._group, tensor)
-        return AllToAll(tensor, self._group).wait()
+        return AllToAll(tensor, self._group, timer=self._timer).wait()
 
 
 def join_heads(parts_RsBhD: list[torch.Tensor]) -> torch.Tensor:

@@ -39,7 +39,7 @@ class _AllTokens:
     """The Route on which each rank gets the whole sequence."""
 
     def __init__(self, context: SequenceContext) -> None:
-        self._group, self._size = context.group, context.layout.size
+        self._group, self._size, self._timer = context.group, context.layout.size, context.timer
 
     def send(self, part_RsBF: torch.Tensor, features: list[int]) -> Callable[[], Sequence[torch.Tensor]]:
         wait = self._start(part_RsBF)
@@ -49,4 +49,4 @@ class _AllTokens:
         return self._start(output_SBhD.unflatten(0, (self._size, -1)))
 
     def _start(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-        return AllToAll(tensor, self._group).wait if self._size > 1 else tensor.clone
+        return AllToAll(tensor, self._group, timer=self._timer).wait if self._size > 1 else tensor.clone

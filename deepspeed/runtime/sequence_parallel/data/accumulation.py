@@ -15,6 +15,7 @@ from deepspeed import comm as dist
 from .batch import BatchSlice
 from .keys import ACCUMULATION_STEP, IGNORE_INDEX, LOSS_WEIGHT, AccumulationStep
 from .loader import LoadedStep, UlyssesSPDataLoaderAdapter
+from .packing import PackingSampler
 
 
 class ShardLoader(UlyssesSPDataLoaderAdapter):
@@ -31,6 +32,8 @@ class ShardLoader(UlyssesSPDataLoaderAdapter):
     def __init__(self, dl: Iterable, group: ProcessGroup | None, device: torch.device, *, shifts: bool, pools: bool,
                  accumulation_steps: Callable[[], int]) -> None:
         rank, size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        if isinstance(sampler := getattr(dl, "batch_sampler", None), PackingSampler):
+            sampler.set_sequence_parallel_size(size, shard=True)
         super().__init__(dl, rank, group, size, device, with_other_replicas=True)
         self._shifts, self._pools, self._accumulation_steps = shifts, pools, accumulation_steps
 

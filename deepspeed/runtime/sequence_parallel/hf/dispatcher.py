@@ -161,7 +161,7 @@ def _attend(function: Callable, module: nn.Module, qkv_BHsD: tuple, context: Seq
     query, key, value = qkv_BHsD
     if context.attention_observer is not None:
         context.attention_observer(function, module, query, kwargs)
-    kernel = _LayerKernel(masked_kernel, function, module, args, kwargs)
+    kernel = LayerKernel(masked_kernel, function, module, args, kwargs)
     if (stand_in := context.cache.get(STAND_IN)) is not None:
         return stand_in(qkv_BHsD, kernel), None
     if not query.shape[2] == key.shape[2] == context.layout.slice_length:
@@ -175,7 +175,7 @@ def _attend(function: Callable, module: nn.Module, qkv_BHsD: tuple, context: Seq
     return get_attention_strategy(context.strategy).attend(query, key, value, context, kernel), None
 
 
-class _LayerKernel:
+class LayerKernel:
     """The SplittableKernel of one attention call."""
 
     def __init__(self, masked_kernel: Callable, function: Callable, module: nn.Module, args: tuple,
@@ -193,9 +193,9 @@ class _LayerKernel:
         selected = {name: layer.select(argument) for name, argument in kwargs.items() if name != "position_ids"}
         return self._masked_kernel(function, layer, [query, key, value], args, selected)
 
-    def for_queries(self, queries: Span) -> "_LayerKernel":
+    def for_queries(self, queries: Span) -> "LayerKernel":
         assert isinstance(self._masked_kernel, MaskedKernel)
-        return _LayerKernel(self._masked_kernel.for_queries(queries), *self._call)
+        return LayerKernel(self._masked_kernel.for_queries(queries), *self._call)
 
 
 DISPATCHER = AttentionDispatcher()

@@ -39,6 +39,7 @@ from .numbering import with_own_numbering
 from .one_rank import apart_on_one_rank, context_for_one_rank
 from .pooled import PooledForward, whole_inputs
 from .recomputation import checkpoints_reenter
+from .throughput import Throughput
 from .towers import TowersInStep
 from .whole_batch import ReplicaRun, WholeBatchForward
 
@@ -91,6 +92,7 @@ class SequenceParallelModel:
         # The engine that will detach it, and where the latest batch lies in its optimizer step.
         self.owner: object = None
         self.accumulation_step: AccumulationStep | None = None
+        self.throughput: Throughput | None = None
         # Whether the forward that is running is for a loss of whole sequences, which needs no weight of tokens.
         self.scores_sequences = False
         self._parameters = {part: models.forward_parameters(part) for part in self._path}
@@ -223,8 +225,7 @@ class SequenceParallelModel:
         """A part without a head, and so without a loss."""
         check = self._prepare()
         context = self._build_context(part, inputs, tag, None, check)
-        with self.memory.in_forward({}), self._running(part, context,
-                                                                           self._make_loss(part, {}, context), check):
+        with self.memory.in_forward({}), self._running(part, context, self._make_loss(part, {}, context), check):
             return self._call_adapted(part, forward, inputs)
 
     @torch.compiler.disable(recursive=False)
@@ -284,10 +285,18 @@ class SequenceParallelModel:
                           loss_weight=weight,
                           strategy=self.settings.attention_strategy,
                           split=self.settings.split,
+                          timer=self.throughput.timer if self.throughput and torch.is_grad_enabled() else None,
                           attention_observer=check.observe if check else None)
         context.attach_to(inputs["position_ids"])
-        self.memory.allow_tiled_layers(context, inputs)
+        self._begin(context, inputs, weight)
         return context
+
+    @torch.compiler.disable
+    def _begin(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | None) -> None:
+        self.memory.allow_tiled_layers(context, inputs)
+        if self.throughput is not None and torch.is_grad_enabled():
+            is_filler = self._whole is not None and self._whole.run.round is not None and self._whole.run.round.is_filler
+            self.throughput.count(self._path, context, inputs, 0.0 if is_filler else weight)
 
     @torch.compiler.disable
     def _make_loss(self, part: "PreTrainedModel", inputs: dict, context: SequenceContext) -> ModelLoss:
@@ -352,7 +361,7 @@ class SequenceParallelModel:
                      inputs: dict) -> Any:
         self._wrap_loss_function()
         with self.memory.in_forward(inputs):
-            output = self._call_unsliced(self._keeping_documents_apart, part, forward, weight is not None, inputs)
+            output = self._call_unsliced(self._keeping_documents_apart, part, forward, weight, inputs)
         if weight is not None and models.pools_a_sequence(part):
             output["logits"] = weighted_result(output["logits"], weight)
         if weight is None or inputs.get("labels") is None:
@@ -360,20 +369,20 @@ class SequenceParallelModel:
         return with_loss(output, weighted(loss_of(output), weight))
 
     @torch.compiler.disable(recursive=False)
-    def _keeping_documents_apart(self, part: "PreTrainedModel", forward: Callable, is_from_loader: bool,
+    def _keeping_documents_apart(self, part: "PreTrainedModel", forward: Callable, weight: torch.Tensor | None,
                                  inputs: dict) -> Any:
         context = context_for_one_rank(self._path,
                                        self._adapters,
                                        inputs,
                                        self.settings.split,
                                        tiles_layers=self.memory.tiles_layers)
-        self.memory.allow_tiled_layers(context, inputs)
+        self._begin(context, inputs, weight)
         with apart_on_one_rank(self._path, self._adapters, self._checkpointed_layers, context, inputs):
             if context is None or context.is_plain:
-                with self._towers.in_forward(1, is_on_all_ranks=is_from_loader):
+                with self._towers.in_forward(1, is_on_all_ranks=weight is not None):
                     return forward(**inputs)
             self._intercept_attention()
-            return self._call_adapted(part, forward, inputs, is_on_all_ranks=is_from_loader)
+            return self._call_adapted(part, forward, inputs, is_on_all_ranks=weight is not None)
 
     @torch.compiler.disable(recursive=False)
     def _generate(self, generate: Callable, /, *args: object, **kwargs: object) -> Any:

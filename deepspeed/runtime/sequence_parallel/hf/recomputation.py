@@ -37,7 +37,8 @@ def _checkpoint(checkpoint: Callable, context: SequenceContext, function: Callab
         checkpoint, "keywords", ())
     # A script's own checkpoint function may look for the layer in function.__self__ or function.func.__self__.
     if isinstance(function, functools.partial):
-        function = functools.partial(_in_context(function.func, context, is_torchs), *function.args, **function.keywords)
+        function = functools.partial(_in_context(function.func, context, is_torchs), *function.args,
+                                     **function.keywords)
     else:
         function = _in_context(function, context, is_torchs)
     return checkpoint(function, *args, **kwargs)

@@ -185,5 +185,4 @@ def _token_dim(value: object, context: SequenceContext) -> int | None:
 def _has_other_hooks(module: nn.Module) -> bool:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return bool(module._backward_hooks or module._backward_pre_hooks) or not all(
-        gather_once.is_zero_hook(hook) or models.records_outputs(hook)
-        for hook in hooks)
+        gather_once.is_zero_hook(hook) or models.records_outputs(hook) for hook in hooks)

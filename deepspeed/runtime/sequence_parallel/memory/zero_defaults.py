@@ -20,7 +20,11 @@ if TYPE_CHECKING:
     from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 # In the parameters of the largest layer. None of them is ever raised.
-_LIMITS = dict(reduce_bucket_size=1, prefetch_bucket_size=1, max_live_parameters=3, max_reuse_distance=2, param_persistence_threshold=1 / 64)
+_LIMITS = dict(reduce_bucket_size=1,
+               prefetch_bucket_size=1,
+               max_live_parameters=3,
+               max_reuse_distance=2,
+               param_persistence_threshold=1 / 64)
 
 
 def fit_to_layers(config: "DeepSpeedZeroConfig", root: nn.Module) -> None:

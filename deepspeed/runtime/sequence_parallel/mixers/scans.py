@@ -30,7 +30,7 @@ def scan_by_heads(context: SequenceContext, scan: Scan, tensors_BsHD: list[torch
     if context.layout.size == 1:
         return _each_document(context, scan, tensors_BsHD, per_head, borders_argument)
     counts = [tensor.shape[2] for tensor in tensors_BsHD]
-    heads = HeadExchange(context.group, max(counts), min(counts))
+    heads = HeadExchange(context.group, max(counts), min(counts), context.timer)
     whole: dict[int, torch.Tensor] = {}
     # Decays are in fp32, and in the same all-to-all would make the rest so too.
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors_BsHD):

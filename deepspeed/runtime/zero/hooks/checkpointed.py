@@ -13,18 +13,23 @@ from contextvars import ContextVar
 
 import torch
 
-_inside = ContextVar("inside_a_checkpoint", default=False)
+# An older torch cannot tell, and keeps ZeRO's function.
+_innermost_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+_hooks: ContextVar[object] = ContextVar("checkpoint_hooks", default=False)
 
 
 @contextmanager
 def inside() -> Iterator[None]:
     """For a function that torch.utils.checkpoint runs, both times."""
-    token = _inside.set(True)
+    token = _hooks.set(_innermost_hooks is not None and _innermost_hooks(True))
     try:
         yield
     finally:
-        _inside.reset(token)
+        _hooks.reset(token)
 
 
 def is_inside() -> bool:
-    return not torch.compiler.is_compiling() and _inside.get()
+    """Not within a further checkpoint, whose own recomputation would not know."""
+    if torch.compiler.is_compiling() or _innermost_hooks is None:
+        return False
+    return _hooks.get() == _innermost_hooks(True)

@@ -19,6 +19,7 @@ from deepspeed.utils.patching import Patch
 
 from ...data import source
 from ...data.facade import LoaderFacade
+from ...data.packing import PackingSampler
 from ...data.whole_loader import Counted, deal, round_of, without_labels
 from ..whole_batch import ReplicaRun
 
@@ -59,6 +60,8 @@ class ReplicaLoader(LoaderFacade):
         from accelerate.utils import synchronize_rng_states
 
         replicas, split = run.replicas, accelerator.split_batches
+        if isinstance(loader.batch_sampler, PackingSampler):
+            loader.batch_sampler.set_sequence_parallel_size(replicas.size, shard=False)
         is_iterable = isinstance(loader.dataset, IterableDataset)
         # Trainer's BatchRebalanceSampler gives each replica its own batches already.
         is_sharded = hasattr(loader.batch_sampler, "dp_size")
