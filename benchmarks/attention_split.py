@@ -70,7 +70,8 @@ def prepare(case: Case) -> Callable[[], object]:
                                                                                    kernel).transpose(1, 2)
         return [output, *torch.autograd.grad(output, qkv, output)]
 
-    output = kernel(*(tensor.requires_grad_() for tensor in whole)).transpose(1, 2)
+    query, key, value = (tensor.requires_grad_() for tensor in whole)
+    output = kernel(query, key, value).transpose(1, 2)
     want = [own(tensor, 2) for tensor in (output, *torch.autograd.grad(output, whole, output))]
     torch.testing.assert_close(run(), want, atol=1e-3, rtol=1e-3)
     return run
@@ -122,7 +123,7 @@ def strategies_table(options: argparse.Namespace) -> None:
 
 
 def on_a_slow_link(case: Case, bytes_per_second: float) -> Callable[[], object]:
-    """Each all-to-all is held back until a link of that speed, which carries one at a time, would have delivered it."""
+    """Holds each all-to-all back until a link of that speed, which carries one at a time, would have delivered it."""
     from deepspeed import comm
 
     run, start, free_at = prepare(case), comm.all_to_all_single, 0.0
@@ -131,7 +132,12 @@ def on_a_slow_link(case: Case, bytes_per_second: float) -> Callable[[], object]:
         nonlocal free_at
         work = start(received, sent, *args, **kwargs)
         arrival = free_at = max(free_at, time.perf_counter()) + sent.nbytes / 2 / bytes_per_second
-        return SimpleNamespace(wait=lambda: (work.wait(), time.sleep(max(arrival - time.perf_counter(), 0))))
+
+        def wait() -> None:
+            work.wait()
+            time.sleep(max(arrival - time.perf_counter(), 0))
+
+        return SimpleNamespace(wait=wait)
 
     comm.all_to_all_single = all_to_all_single
     return run

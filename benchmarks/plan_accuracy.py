@@ -40,7 +40,8 @@ CASES = {
     "Gemma 3, with windows and a large vocabulary": Case(
         "gemma3_text", dict(intermediate_size=1024, head_dim=32, sliding_window=256, vocab_size=65536), {}, 8192),
     "Qwen3 MoE": Case("qwen3_moe", dict(moe_intermediate_size=256, num_experts=16, num_experts_per_tok=4), {}, 6144),
-    "GPT-2, with an untiled loss": Case("gpt2", dict(n_inner=1024, attn_pdrop=0.0, bos_token_id=0, eos_token_id=0), dict(tiled_loss=False), 6144),
+    "GPT-2, with an untiled loss": Case(
+        "gpt2", dict(n_inner=1024, attn_pdrop=0.0, bos_token_id=0, eos_token_id=0), dict(tiled_loss=False), 6144),
     "Qwen3.5, with a delta rule": Case(
         "qwen3_5_text", dict(intermediate_size=768, head_dim=32, linear_num_key_heads=4, linear_num_value_heads=8,
                              linear_key_head_dim=32, linear_value_head_dim=32), {}, 8192),

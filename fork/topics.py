@@ -108,7 +108,8 @@ TOPICS = [
             {HF}/callers.py {HF}/code.py {HF}/flops.py {HF}/media.py {HF}/mixers.py docs/trainer.md
             deepspeed/verify/documents.py
             deepspeed/utils/method_patching.py deepspeed/utils/moved.py tests/unit/utils/test_moved.py
-            docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md {T}/sequence_parallel/
+            docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md
+            docs/performance.md {T}/sequence_parallel/
             {T}/saving/test_export.py {T}/saving/test_qlora.py {T}/saving/test_waiting.py
             {T}/zero/test_missing_hooks.py {T}/zero/test_routed_experts.py""",
         hunks={INITIALIZE: r"sequence_parallel|rolls_back|select_mpu|keep_old_paths|watch_for_accelerate",

@@ -21,6 +21,7 @@ from torch import nn
 
 import deepspeed
 from deepspeed import comm as dist
+from deepspeed.plan import cli as plan_cli
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.sequence_parallel import attention, ulysses_sp
 from deepspeed.runtime.sequence_parallel.config import read_sequence_parallel_config
@@ -126,6 +127,16 @@ def training_loop(run):
     assert_trained(whole_weights(run()["model"]))
 
 
+def packing(run):
+    engine = scripts.block_engine(tiny_model(), lr=0.1)
+    run(engine=engine,
+        dataset=[dict(input_ids=list(range(length))) for length in (5, 12, 7)],
+        DataLoader=torch.utils.data.DataLoader,
+        DataCollatorWithFlattening=transformers.DataCollatorWithFlattening)
+    assert engine.global_steps == 1
+    assert_trained(whole_weights(engine.module))
+
+
 def own_loss(run):
     engine = scripts.block_engine(tiny_model(), lr=0.1)
     batch = list(engine.shard_loader([random_batch(dist.get_rank())]))[0]
@@ -205,6 +216,7 @@ CHECKS = {
     "long-sequences.md#the-training-loop": training_loop,
     "long-sequences.md#the-loss": own_loss,
     "memory.md#cpu-offload": trains_and_saves,
+    "performance.md#pack-documents-evenly": packing,
     "saving.md#resume-training": data,
     "trainer.md#a-loop-with-accelerate": with_accelerate,
     "upgrading.md#0203-style-loops": own_loops,
@@ -365,7 +377,8 @@ def test_the_counts_of_differences_are_those_of_the_tables(page):
     deepspeed.DeepSpeedEngine.save_checkpoint, deepspeed.DeepSpeedEngine.load_checkpoint,
     deepspeed.DeepSpeedEngine.save_16bit_model, ulysses_sp.UlyssesSPAttentionHF.register_with_transformers,
     ulysses_sp.UlyssesSPDataLoaderAdapter, ulysses_sp.sequence_tiled_compute, adapters.register_layer_adapter,
-    adapters.wrap_forward, attention.register_attention_strategy, attention.AttentionStrategy.attend
+    adapters.wrap_forward, attention.register_attention_strategy, attention.AttentionStrategy.attend,
+    deepspeed.PackingSampler
 ])
 def test_the_reference_has_the_real_signature(function):
     text = "".join(blocks(PAGES["reference.md"].read_text(encoding="utf-8"), "text"))
@@ -398,8 +411,9 @@ def test_the_reference_has_each_sequence_parallel_key_and_its_default():
     }})
 
 
-def test_the_reference_has_each_option_of_ds_verify(capsys):
+@pytest.mark.parametrize("command, main", [("ds_verify", cli.main), ("ds_plan", plan_cli.main)])
+def test_the_reference_has_each_option_of_a_command(capsys, command, main):
     with pytest.raises(SystemExit):
-        cli.main(["--help"])
+        main(["--help"])
     usage = capsys.readouterr().out.split("\n\n")[0]
-    assert reference_table("ds_verify").keys() == {"MODEL", *re.findall(r"--[\w-]+", usage)}
+    assert reference_table(command).keys() == {"MODEL", *re.findall(r"--[\w-]+", usage)}

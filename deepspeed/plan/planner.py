@@ -145,8 +145,9 @@ def _configs(size: int, *, is_16_bit: bool, offloads: bool) -> list[dict]:
     checkpoints, optimizer = dict(offload_checkpoints=True), dict(offload_optimizer=_OFFLOAD)
     offloaded = [(checkpoints, {}), (checkpoints, optimizer), (checkpoints, dict(optimizer, offload_param=_OFFLOAD))]
     # Tiles sum a layer's gradients in fp32, which for many experts can take more than they save.
-    levels = [(tiles | block, zero) for block, zero in [({}, {}), *(offloaded if offloads else ())]
-              for tiles in ({}, dict(tiled_mlp=True))]
+    levels: list[tuple[dict, dict]] = [(tiles | block, zero)
+                                       for block, zero in [({}, {}), *(offloaded if offloads else ())]
+                                       for tiles in ({}, dict(tiled_mlp=True))]
     return [{
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": is_16_bit},

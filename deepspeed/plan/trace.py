@@ -81,7 +81,7 @@ class Trace(NamedTuple):
 
 
 def trace(job: Job, ds_config: dict, rank: int) -> Trace:
-    """For that `rank` of a sequence-parallel group. It changes the state of the process for good, so give it one of its own."""
+    """For that `rank` of a sequence-parallel group. Give it a process of its own, which it changes for good."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.set_num_threads(1)

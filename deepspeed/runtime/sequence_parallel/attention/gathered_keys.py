@@ -3,8 +3,8 @@
 # DeepSpeed Team
 """Splits the queries of the sequence as well as the heads, so that there can be more ranks than heads.
 
-Each U neighbouring ranks form a part, and share the heads as in Ulysses. A part computes the queries of its own slices,
-less or plus those that even out the work, and is sent only the keys and values that they see.
+Each U neighbouring ranks form a part, and share the heads as in Ulysses. A part computes the queries of its own
+slices, less or plus those that even out the work, and is sent only the keys and values that they see.
 """
 
 import functools

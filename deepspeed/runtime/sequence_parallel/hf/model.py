@@ -295,8 +295,8 @@ class SequenceParallelModel:
     def _begin(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | None) -> None:
         self.memory.allow_tiled_layers(context, inputs)
         if self.throughput is not None and torch.is_grad_enabled():
-            is_filler = self._whole is not None and self._whole.run.round is not None and self._whole.run.round.is_filler
-            self.throughput.count(self._path, context, inputs, 0.0 if is_filler else weight)
+            dealt = None if self._whole is None else self._whole.run.round
+            self.throughput.count(self._path, context, inputs, 0.0 if dealt and dealt.is_filler else weight)
 
     @torch.compiler.disable
     def _make_loss(self, part: "PreTrainedModel", inputs: dict, context: SequenceContext) -> ModelLoss:

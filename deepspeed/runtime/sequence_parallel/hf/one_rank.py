@@ -32,7 +32,7 @@ def context_for_one_rank(path: list["PreTrainedModel"], adapters: ModelAdapters,
                          *, tiles_layers: bool) -> SequenceContext | None:
     """None if the model is to run as it is.
 
-    Adapted and tiled layers change the order of ZeRO's collectives. So they get a context whatever this replica's batch holds.
+    Adapted and tiled layers change the order of ZeRO's collectives. So they get a context whatever the batch holds.
     """
     backbone = path[-1]
     tiles_layers &= can_wrap_attention(backbone) and not (adapters.gathers_backbone or _has_own_mask(inputs))

@@ -29,11 +29,12 @@ def find_shortcuts(layer: nn.Module, call: TiledCall, inputs: Tensors, dims: lis
                    context: SequenceContext) -> list[Shortcut]:
     """The arguments are those of LayerPasses, with the weights gathered. Raises NotTileable."""
     modules, weights = list(layer.modules()), [param.detach() for param in call.params]
-    with ExitStack() as stack:
-        # A checkpoint around the layer must see nothing of it, since its recomputation will not repeat it.
-        for block in (_disable_current_modes(), own_saved_tensors(), torch.enable_grad(), call.replaying(),
-                      call.using(weights), *(Patch(module, training=False) for module in modules)):
-            stack.enter_context(block)
+    # A checkpoint around the layer must see nothing of it, since its recomputation will not repeat it.
+    with _disable_current_modes(), own_saved_tensors(), torch.enable_grad(), ExitStack() as stack:
+        stack.enter_context(call.replaying())
+        stack.enter_context(call.using(weights))
+        for module in modules:
+            stack.enter_context(Patch(module, training=False))
         trial = _Trial(call.function, inputs, dims, context)
         try:
             candidates = trial.check(modules)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from deepspeed import comm as dist
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.hf_internals import models
 from deepspeed.utils.patching import Handles
@@ -66,7 +67,8 @@ class MemoryOptimizations:
         if self.tiles_layers:
             shown = models.shows_inner_outputs(self._backbone, inputs)
             # A script may hook the layers of one rank only, and tiles change the order of the collectives.
-            watched = all_reduce_any([shown or layer.has_hooks_inside for layer in self._layers], None)
+            watched = all_reduce_any([shown or layer.has_hooks_inside for layer in self._layers],
+                                     dist.get_world_group())
             for layer, is_watched in zip(self._layers, watched, strict=True):
                 layer.is_watched = is_watched
             if context is not None:

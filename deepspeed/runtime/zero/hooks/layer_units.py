@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""Lets ZeRO-3 gather, trace and release a small layer as one, since its work for each module can outweigh the module's.
+"""Lets ZeRO-3 gather, trace and release a small layer as one, since its work can outweigh a small module's.
 
 Unlike another leaf, a unit takes the same path on every rank, so its gradients are reduced as those of any module.
 """

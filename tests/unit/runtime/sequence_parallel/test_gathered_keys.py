@@ -23,7 +23,8 @@ from unit.oracle import assert_same_step, engine_step, packed_batch, plain_step,
 
 from .scripts import block_engine, through_the_block
 from .test_attention import MODELS
-from .test_kernels import SINKS, SOFTCAP, check, dense_attention, flash_stand_in, flash_varlen_stand_in, random_case, seen_by
+from .test_kernels import (SINKS, SOFTCAP, check, dense_attention, flash_stand_in, flash_varlen_stand_in, random_case,
+                           seen_by)
 from .test_varlen import flash_on_the_cpu
 
 

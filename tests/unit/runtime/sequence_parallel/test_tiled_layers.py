@@ -78,7 +78,10 @@ class TestTiledLayers(DistributedTest):
 
     @pytest.mark.parametrize("stage", [0, 2, 3])
     def test_accumulation_with_lora(self, stage):
-        make = lambda: with_lora(tiny_model(), target_modules=["q_proj", "down_proj"])
+
+        def make():
+            return with_lora(tiny_model(), target_modules=["q_proj", "down_proj"])
+
         batches = [random_batch(seed) for seed in range(3)]
         want = plain_step(make(), batches)
         engine = block_engine(make(), stage, keys=KEYS, gradient_accumulation_steps=3)
@@ -181,7 +184,10 @@ class TestFallingBack(DistributedTest):
         assert_exact(tiny_model, [random_batch(0)], script=script)
 
     def test_a_router_loss(self):
-        make = lambda: tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
+
+        def make():
+            return tiny_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=1.0)
+
         assert_exact(make, [random_batch(0)], calls=0, says="outputs read")
 
     def test_an_adapter_inside(self):

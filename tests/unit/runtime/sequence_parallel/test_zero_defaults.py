@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""ZeRO-3 with the settings that a sequence_parallel block fits to the model: the same steps, with fewer weights held."""
+"""ZeRO-3 with the settings that a sequence_parallel block fits to the model: the same steps, and less held."""
 
 from unittest import mock
 
