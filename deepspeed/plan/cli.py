@@ -130,9 +130,11 @@ def _given_config(options: argparse.Namespace) -> dict:
     if block is None or options.gpus % block.size or config.get("zero_optimization", {}).get("stage") != 3:
         raise DeepSpeedConfigError(
             f"{options.config} needs ZeRO stage 3, and a {KEY} block whose size divides --gpus.")
+    by_total = config.get("train_batch_size", 0) // config.get("gradient_accumulation_steps",
+                                                               1) * block.size // options.gpus
     is_16_bit = any(config.get(key, {}).get("enabled") for key in ("bf16", "fp16"))
     return {
-        "train_micro_batch_size_per_gpu": 1,
+        "train_micro_batch_size_per_gpu": int(config.get("train_micro_batch_size_per_gpu") or by_total or 1),
         "bf16": {"enabled": options.dtype == "bf16" if options.dtype else is_16_bit},
         KEY: config[KEY] | {"size": block.size},
         "zero_optimization": config["zero_optimization"]

@@ -39,6 +39,7 @@ class Setup:
         self.config, self._trace, self.size = config, traced, config[KEY]["size"]
         read = DeepSpeedConfig({key: value for key, value in config.items() if key != KEY})
         is_16_bit = read.bfloat16_config.enabled
+        self._samples = config["train_micro_batch_size_per_gpu"]
         self._state = estimate_memory(parameters, read, job.ranks, is_16_bit=is_16_bit)
         self._offloads = job.on_gpus and bool(config[KEY].get("offload_checkpoints"))
         # The step joins a group's gradients, and then casts them.
@@ -48,7 +49,7 @@ class Setup:
 
     def device_parts(self, length: int) -> dict[str, float]:
         """At the peak."""
-        tokens = length / self.size
+        tokens = self._samples * length / self.size
         peak = max(self._moments, key=lambda one: one.fixed + (one.per_token + self._checkpoints(one)) * tokens)
         return self._state_in("device") | {
             "buffers": peak.fixed,
@@ -58,7 +59,7 @@ class Setup:
 
     def host_parts(self, length: int) -> dict[str, float]:
         return self._state_in("host") | ({
-            "checkpoints": self._offloaded() * length / self.size
+            "checkpoints": self._offloaded() * self._samples * length / self.size
         } if self._offloads else {})
 
     def longest(self, limits: Limits) -> int:
@@ -68,7 +69,7 @@ class Setup:
         lines.append((limits.host - sum(self._state_in("host").values()), self._offloaded()))
         if min(free for free, _ in lines) < 0:
             return 0
-        return self.size * int(min(free / per_token for free, per_token in lines if per_token > 0))
+        return self.size * int(min(free / per_token / self._samples for free, per_token in lines if per_token > 0))
 
     def _state_in(self, place: str) -> dict[str, float]:
         return {name: use.bytes for name, use in self._state.items() if use.place == place}

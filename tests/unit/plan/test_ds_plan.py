@@ -56,11 +56,12 @@ def test_a_short_sequence_gets_replicas_and_no_memory_keys(tmp_path):
 def test_a_config_of_the_users_that_does_not_fit(tmp_path):
     config = dict(bf16=dict(enabled=True),
                   train_batch_size="auto",
+                  train_micro_batch_size_per_gpu=4,
                   sequence_parallel=dict(size="2"),
                   zero_optimization=dict(stage=3, reduce_bucket_size="auto"))
     (path := tmp_path / "ds.json").write_text(json.dumps(config, indent=2).replace("\n", "\r\n"), encoding="utf-8-sig")
-    printed = plan(tmp_path, "--gpus=2", "--memory=16GB", "--length=3.7M", f"--config={path}", code=1)
-    assert "3,700,000 tokens do not fit." in printed
+    printed = plan(tmp_path, "--gpus=2", "--memory=16GB", "--length=100k", f"--config={path}", code=1)
+    assert "100,000 tokens do not fit." in printed
     assert json.loads(printed[printed.index("{"):])["sequence_parallel"] == {"size": 2}
 
 

@@ -145,7 +145,8 @@ class BatchExchange:
         if len(peers) > 1 and all(report.sizes and report.checksum == peers[0].checksum for report in peers):
             log_dist_once(
                 "The ranks' loaders gave identical batches, so each batch is trained on several times. Give every "
-                "rank its own samples, as with a DistributedSampler over all ranks.",
+                "rank its own samples, as with a DistributedSampler over all ranks. A PackingSampler inside another "
+                "iterable needs set_sequence_parallel_size(size, shard=True).",
                 ranks=[0],
                 level=logging.WARNING)
 

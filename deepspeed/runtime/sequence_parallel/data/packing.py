@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterable, Iterator
 
 from deepspeed.comm.world import World, find_world
+from deepspeed.runtime.config_values import is_count
 
 
 class PackingSampler:
@@ -29,6 +30,8 @@ class PackingSampler:
 
     def __init__(self, lengths: Iterable[int], max_tokens: int, *, seed: int = 0) -> None:
         self._lengths, self._seed, self.epoch = list(map(operator.index, lengths)), seed, 0
+        if not is_count(max_tokens):
+            raise ValueError(f"max_tokens is {max_tokens!r}. It must be a whole number of at least 1.")
         for index, length in enumerate(self._lengths):
             if not 1 <= length <= max_tokens:
                 raise ValueError(f"Item {index} has {length} tokens, and a pack takes from 1 to max_tokens = "

@@ -293,7 +293,7 @@ class SequenceParallelModel:
 
     @torch.compiler.disable
     def _begin(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | None) -> None:
-        self.memory.allow_tiled_layers(context, inputs)
+        self.memory.allow_tiled_layers(context, inputs, is_on_all_ranks=weight is not None or self._whole is not None)
         if self.throughput is not None and torch.is_grad_enabled():
             dealt = None if self._whole is None else self._whole.run.round
             self.throughput.count(self._path, context, inputs, 0.0 if dealt and dealt.is_filler else weight)
@@ -375,7 +375,7 @@ class SequenceParallelModel:
                                        self._adapters,
                                        inputs,
                                        self.settings.split,
-                                       tiles_layers=self.memory.tiles_layers)
+                                       tiles_layers=self.memory.tiles_layers(is_on_all_ranks=weight is not None))
         self._begin(context, inputs, weight)
         with apart_on_one_rank(self._path, self._adapters, self._checkpointed_layers, context, inputs):
             if context is None or context.is_plain:

@@ -12,6 +12,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.runtime.hf_internals import models
+from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils.patching import Handles
 
 from ..config import MemoryConfig, tile_tokens
@@ -56,15 +57,21 @@ class MemoryOptimizations:
     def remove(self) -> None:
         self._handles.remove()
 
-    @property
-    def tiles_layers(self) -> bool:
-        """Whether some layers will look for a context, and for a SequenceMask among their arguments."""
-        return torch.is_grad_enabled() and any(layer.is_checkpointed for layer in self._layers)
+    @torch.compiler.disable
+    def tiles_layers(self, *, is_on_all_ranks: bool) -> bool:
+        """Whether some layers will look for a context, and for a SequenceMask among their arguments.
+
+        Args:
+            is_on_all_ranks: this forward is known to be. Under ZeRO-3 any is.
+        """
+        if not (torch.is_grad_enabled() and any(layer.is_checkpointed for layer in self._layers)):
+            return False
+        return is_on_all_ranks or dist.get_world_size() == 1 or any(map(is_zero_param, self._model.parameters()))
 
     @torch.compiler.disable
-    def allow_tiled_layers(self, context: SequenceContext | None, inputs: dict) -> None:
+    def allow_tiled_layers(self, context: SequenceContext | None, inputs: dict, *, is_on_all_ranks: bool) -> None:
         """Before the forward that has `context`. A collective over all ranks, if it `tiles_layers`."""
-        if self.tiles_layers:
+        if self.tiles_layers(is_on_all_ranks=is_on_all_ranks):
             shown = models.shows_inner_outputs(self._backbone, inputs)
             # A script may hook the layers of one rank only, and tiles change the order of the collectives.
             watched = all_reduce_any([shown or layer.has_hooks_inside for layer in self._layers],

@@ -41,9 +41,12 @@ def fit_to_layers(config: "DeepSpeedZeroConfig", root: nn.Module) -> None:
     if "contiguous_gradients" not in config.model_fields_set and config.reduce_scatter:
         # The reduce-scatter joins the gradients in a buffer of its own.
         config.contiguous_gradients = False
+    # From NVMe, each parameter that is fetched at one time needs one of a few buffers.
+    if config.module_granularity_threshold or (config.offload_param and config.offload_param.device == "nvme"):
+        return
     for layer, size in sizes.items():
         # So much is gathered ahead in any case.
-        if size <= config.prefetch_bucket_size and not config.module_granularity_threshold:
+        if size <= config.prefetch_bucket_size:
             layer_units.mark(layer)
 
 

@@ -75,6 +75,12 @@ def test_a_document_that_fits_no_pack_is_named(length):
         PackingSampler([3, length], 64)
 
 
+@pytest.mark.parametrize("max_tokens", ["9", None, 2.5])
+def test_a_budget_that_is_no_count_is_named(max_tokens):
+    with pytest.raises(ValueError, match="max_tokens is"):
+        PackingSampler([1], max_tokens)
+
+
 LENGTHS = long_tailed(1, 60, 32)
 # The first token says which it is.
 DOCUMENTS = [dict(input_ids=[index] * length) for index, length in enumerate(LENGTHS)]

@@ -173,6 +173,11 @@ class TestFallingBack(DistributedTest):
         assert_exact(tiny_model, [random_batch(0)], calls=1, says="hooks", script=script)
         assert lengths == [12]
 
+    def test_a_forward_on_one_replica_alone_waits_for_nobody(self):
+        engine = block_engine(tiny_model(), stage=2, size=1, keys=KEYS)
+        with mock.patch.object(dist, "all_reduce", side_effect=AssertionError):
+            assert dist.get_rank() or engine.module(**random_batch(0)).loss.requires_grad
+
     def test_hidden_states_are_no_obstacle(self):
 
         def script(engine, batch):

@@ -10,11 +10,13 @@ import torch
 
 import deepspeed
 from deepspeed import comm as dist
+from deepspeed.runtime.sequence_parallel.memory import zero_defaults
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 from deepspeed.runtime.zero.hooks import layer_units
 from deepspeed.verify.oracle import relative_errors
 from unit.common import DistributedTest
-from unit.oracle import (assert_same_step, device, engine_step, packed_batch, plain_step, random_batch, sgd_engine,
-                         tiny_model, whole_weights)
+from unit.oracle import (assert_same_step, device, engine_step, model_loss, packed_batch, plain_step, random_batch,
+                         sgd_engine, tiny_model, whole_weights)
 from unit.util import RecordOps
 
 from .families import FAMILIES
@@ -72,6 +74,47 @@ class TestUnits(DistributedTest):
         engine = sgd_engine(model, config(), lr=0.01)
         engine_step(engine, [random_batch(seed) for seed in range(4)], through_the_block)
         assert len(most) == 4 * 24 and max(most) < 5 * layer_size
+
+    @pytest.mark.parametrize("zero", [{}, dict(stage3_prefetch_bucket_size=100)], ids=["units", "modules"])
+    @pytest.mark.parametrize("checkpoints", [False, True])
+    def test_two_forwards_before_one_backward_release_both_times(self, zero, checkpoints):
+
+        def make():
+            model = tiny_model(num_hidden_layers=12, initializer_range=0.1)
+            return checkpointed(model) if checkpoints else model
+
+        def both(loss_of):
+            return lambda model, seed: sum(loss_of(model, random_batch(seed + other)) for other in (0, 9))
+
+        def note(_, __, output):
+            output.register_hook(lambda _: most.append(gathered(model)))
+
+        plain, model, most = make(), make(), []
+        model.model.embed_tokens.register_forward_hook(note)
+        engine = sgd_engine(model, config(**zero), lr=0.1)
+        for seed in range(3):
+            want = plain_step(plain, [seed], both(model_loss), lr=0.1)
+            assert_same_step(engine_step(engine, [seed], both(through_the_block)), want)
+        assert max(most) < gathered(plain) / 4
+
+    def test_weights_can_be_gathered_after_a_forward_without_a_backward(self):
+        engine = sgd_engine(tiny_model(num_hidden_layers=6),
+                            config(stage3_max_live_parameters=10**9, stage3_max_reuse_distance=0),
+                            lr=0.01)
+        for seed in range(4):
+            engine.backward(through_the_block(engine, random_batch(seed)))
+            engine.step()
+        before = whole_weights(engine.module)
+        with torch.no_grad():
+            through_the_block(engine, random_batch(0))
+        assert any(param.ds_status.name == "INFLIGHT" for param in engine.module.parameters())
+        torch.testing.assert_close(whole_weights(engine.module), before, rtol=0, atol=0)
+        assert engine_step(engine, [random_batch(0)], through_the_block).update["lm_head.weight"].any()
+
+    def test_parameters_on_nvme_get_no_units(self):
+        settings = DeepSpeedZeroConfig(stage=3, offload_param=dict(device="nvme"))
+        zero_defaults.fit_to_layers(settings, model := tiny_model())
+        assert not any(map(layer_units.is_unit, model.modules()))
 
     @pytest.mark.parametrize("name", ["plain", "checkpointed"])
     def test_a_loss_from_inside_a_layer(self, name):
