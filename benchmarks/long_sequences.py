@@ -100,13 +100,13 @@ def step_table(options: argparse.Namespace) -> None:
 
 def length_table(options: argparse.Namespace) -> None:
     """Print the longest sequence that fits under --cap, doubling the length until it is passed."""
-    print(f"The longest sequence whose step adds at most {options.cap:,} MiB: vocabulary 151,936, "
+    print(f"The longest sequence whose step adds at most {options.cap:,} MiB: vocabulary {options.vocab_size:,}, "
           "activation checkpoints\n")
     curves: dict[str, dict[int, float]] = {way: {} for way in NAMES}
-    length = 256
+    length = 512
     while length <= options.longest:
         for way in [way for way, curve in curves.items() if max(curve.values(), default=0) <= options.cap]:
-            job = Job(way, dict(MODEL, vocab_size=151936), length, lean=True)
+            job = Job(way, dict(MODEL, vocab_size=options.vocab_size), length, lean=True)
             curves[way][length] = run(job, options.ranks, peak) / MIB
             print(f"{NAMES[way]}, {length:,} tokens: {curves[way][length]:,.0f} MiB", file=sys.stderr)
         length *= 2
@@ -151,7 +151,7 @@ def speed_table(options: argparse.Namespace) -> None:
     """Print the time of a step and the scaling efficiency."""
     print("Seconds for a step under ZeRO-3, with the lowest and highest ratio of a round\n")
     rows = []
-    for vocab_size, length, documents in CASES:
+    for vocab_size, length, documents in map(CASES.__getitem__, options.cases):
         # With packed documents, plain PyTorch builds a mask of every pair, which is no measure of scaling.
         jobs = [
             Job(way, dict(MODEL, vocab_size=vocab_size), length * LONGER, documents)
@@ -191,8 +191,15 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, default=9, help="how many are timed")
-    parser.add_argument("--cap", type=int, default=16384 if GPU else 768, help="MiB that a step may add on a rank")
-    parser.add_argument("--longest", type=int, default=2**20 if GPU else 2**16, help="the most tokens to try")
+    parser.add_argument("--cap", type=int, default=16384 if GPU else 96, help="MiB that a step may add on a rank")
+    parser.add_argument("--longest", type=int, default=2**20 if GPU else 2**14, help="the most tokens to try")
+    parser.add_argument("--vocab-size", type=int, default=151936 if GPU else 4096, help="for the longest sequence")
+    parser.add_argument("--cases",
+                        type=int,
+                        nargs="+",
+                        choices=range(len(CASES)),
+                        default=range(len(CASES)),
+                        help="the rows to time")
     parser.add_argument("--plot", type=Path, help="where to draw memory against length; needs matplotlib")
     options = parser.parse_args()
     if GPU and not side_by_side.on_gpus(options.ranks):
