@@ -35,6 +35,8 @@ def _checkpoint(checkpoint: Callable, context: SequenceContext, function: Callab
     # Any other function may keep what is saved.
     is_torchs = getattr(checkpoint, "func", None) is torch.utils.checkpoint.checkpoint and "context_fn" not in getattr(
         checkpoint, "keywords", ())
+    # With a size of 1 another replica may have no context, and so reduce its gradients in another order.
+    is_torchs &= context.layout.size > 1
     # A script's own checkpoint function may look for the layer in function.__self__ or function.func.__self__.
     if isinstance(function, functools.partial):
         function = functools.partial(_in_context(function.func, context, is_torchs), *function.args,
