@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from deepspeed.runtime.config import DeepSpeedConfig
 from deepspeed.runtime.hf_internals import models
 from deepspeed.runtime.sequence_parallel.attention.gathered_keys import choose_ulysses_size
-from deepspeed.runtime.sequence_parallel.config import KEY
+from deepspeed.runtime.sequence_parallel.config import KEY, read_sequence_parallel_config
 from deepspeed.verify.footprint import estimate_memory
 
 from .trace import Job, Moment, Trace, trace
@@ -93,13 +93,14 @@ class Planner:
 
     def ulysses_size(self, block: dict) -> int:
         """The ranks that share the heads. The groups of so many share the queries."""
-        strategy, heads = block.get("attention_strategy", "auto"), getattr(self._text, "num_attention_heads", None)
-        if isinstance(block.get("ulysses_size"), int) or strategy == "gathered_keys":
-            return block.get("ulysses_size", 1)
-        if strategy != "auto" or heads is None:
-            return block["size"]
+        read, heads = read_sequence_parallel_config({KEY: block}), getattr(self._text, "num_attention_heads", None)
+        assert read is not None
+        if read.split.ulysses_size or read.attention_strategy == "gathered_keys":
+            return read.split.ulysses_size or 1
+        if read.attention_strategy != "auto" or heads is None:
+            return read.size
         key_heads = getattr(self._text, "num_key_value_heads", None) or heads
-        return choose_ulysses_size(heads, key_heads, block["size"], self._job.node_size)
+        return choose_ulysses_size(heads, key_heads, read.size, self._job.node_size)
 
     def setup(self, config: dict) -> Setup:
         block = config[KEY]
