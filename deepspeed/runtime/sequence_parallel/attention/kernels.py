@@ -54,7 +54,9 @@ def make_kernel(kind: str | None, context: SequenceContext, pattern: Pattern) ->
     ranges = KeyRanges.whole(*key_ranges(context, pattern), context.attention_mask)
     if kind == "flash":
         window, documents_only = _split_window(pattern)
-        documents = KeyRanges.whole(*key_ranges(context, documents_only), context.attention_mask)
+        documents = ranges
+        if window is not None:
+            documents = KeyRanges.whole(*key_ranges(context, documents_only), context.attention_mask)
         make = functools.partial(_Flash, device=device, window=window, is_causal=is_causal)
         # It takes a document's queries to be its last tokens, which would shift a window that looks both ways.
         return MaskedKernel(make, documents, ranges if is_causal or window is None else None)

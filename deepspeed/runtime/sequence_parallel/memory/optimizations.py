@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Applies the config's memory keys to one model."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
@@ -19,7 +20,7 @@ from ..config import MemoryConfig, tile_tokens
 from ..context import SequenceContext
 from .lazy_logits import lazy_head
 from .offloaded_checkpoints import OffloadedCheckpoints
-from .tiled_layers import TILES_LAYERS, TiledLayer, decoder_layers
+from .tiled_layers import WATCHED_LAYERS, TiledLayer, decoder_layers
 from .tiled_mlp import tile_mlps
 
 if TYPE_CHECKING:
@@ -76,10 +77,8 @@ class MemoryOptimizations:
             # A script may hook the layers of one rank only, and tiles change the order of the collectives.
             watched = all_reduce_any([shown or layer.has_hooks_inside for layer in self._layers],
                                      dist.get_world_group())
-            for layer, is_watched in zip(self._layers, watched, strict=True):
-                layer.is_watched = is_watched
             if context is not None:
-                context.cache[TILES_LAYERS] = True
+                context.cache[WATCHED_LAYERS] = set(itertools.compress(self._layers, watched))
 
     @torch.compiler.disable
     def in_forward(self, inputs: dict) -> AbstractContextManager:

@@ -24,8 +24,8 @@ from .layer_trial import NotTileable, find_shortcuts
 from .tiled_call import TiledCall
 from .tiled_mlp import tile_length
 
-# In a context's cache: its forward is one for which the ranks have agreed on `is_watched`.
-TILES_LAYERS = "tiles_layers"
+# In the cache of a context whose forward may tile layers: those inside which something on any rank reads.
+WATCHED_LAYERS = "watched_layers"
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
 
 
@@ -44,8 +44,6 @@ class TiledLayer:
         self._shortcuts: list[Shortcut] = []
         self._obstacle = ""
         self._nones_after: int | None = None
-        # Whether anything on any rank reads what happens inside the layer, in this forward.
-        self.is_watched = False
 
     def remove(self) -> None:
         self._patch.remove()
@@ -86,7 +84,7 @@ class TiledLayer:
 
     @torch.compiler.disable
     def _context_if_tiled(self, args: tuple, kwargs: dict) -> SequenceContext | None:
-        if (context := current_context()) is None or TILES_LAYERS not in context.cache:
+        if (context := current_context()) is None or WATCHED_LAYERS not in context.cache:
             return None
         # The recomputation has to do as the forward did, whatever hooks have gone since.
         if self not in context.cache:
@@ -107,7 +105,7 @@ class TiledLayer:
         masks = [value for value in values if not isinstance(value, _PLAIN)]
         if self._is_adapted(self._layer):
             return "it holds a layer that has a LayerAdapter"
-        if self.is_watched:
+        if self in context.cache[WATCHED_LAYERS]:
             return "hooks or the model's outputs read what happens inside it"
         if not masks or any(context_of(mask) is not context for mask in masks):
             return "it takes a cache or other shared state, or makes its own mask"

@@ -61,11 +61,9 @@ def attach(unit: Any, gather_for_backward: Callable[[nn.Module], None]) -> list[
             return None
         return args, {key: unit.post_bwd_fn.apply(one) if torch.is_tensor(one) else one for key, one in kwargs.items()}
 
-    handles = []
-    for module in unit.modules():
-        if module is unit or module._parameters:
-            handles.append(
-                unit.register_forward_pre_hook(before, with_kwargs=True) if module is
-                unit else module.register_forward_hook(after_part))
-            gather_once.record_hooks(module, handles[-1:])
-    return handles
+    parts = [part for part in unit.modules() if part is not unit and part._parameters]
+    handles = {part: part.register_forward_hook(after_part) for part in parts}
+    handles[unit] = unit.register_forward_pre_hook(before, with_kwargs=True)
+    for module, handle in handles.items():
+        gather_once.record_hooks(module, [handle])
+    return list(handles.values())
