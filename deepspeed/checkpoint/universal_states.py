@@ -6,16 +6,20 @@
 import copy
 import os
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS, FROZEN_PARAM_SHAPES, PARAM_SHAPES
+from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS, FROZEN_PARAM_SHAPES, OPTIMIZER_STATE_DICT, PARAM_SHAPES
 from deepspeed.checkpoint.utils import torch_load_mmap
 
 # Name to (shape, shard) of the trainable parameters that the optimizer does not hold. It is written only where the
 # frozen ones are left out, since 0.20.3 fails on a list of frozen parameters that lacks any.
 UNOPTIMIZED_PARAMS = "unoptimized_params"
+# In an optimizer's state dict, by name, what its flat buffers do not hold. With flat state: a parameter's other
+# entries, such as step, or None if it has no state. With whole tensors: a list of one dict, on the owner alone.
+PARAMETER_STATES = "parameter_states"
 
 
 def per_element(state: dict) -> dict[str, torch.Tensor]:
@@ -53,3 +57,20 @@ def dump_frozen(files_of_ranks: list[str], exclude: Collection[str], dump: Calla
                 count = max(0, min(len(shard), shape.numel() - rank * len(shard)))
                 dump(rank, "fp32", shard.float() if shard.is_floating_point() else shard, name, 0, count)
     return shapes
+
+
+def dump_parameter_states(optim_files: list[str], output_folder: str) -> None:
+    """They are by name already, so each rank's go into a file as they are."""
+    folder = Path(output_folder, "zero", PARAMETER_STATES)
+    for number, path in enumerate(optim_files):
+        state = torch_load_mmap(path, map_location="cpu", weights_only=False).get(OPTIMIZER_STATE_DICT) or {}
+        if PARAMETER_STATES in state:
+            folder.mkdir(parents=True, exist_ok=True)
+            torch.save(state[PARAMETER_STATES], folder / f"rank_{number}.pt")
+
+
+def load_parameter_states(folder: str) -> dict | None:
+    """Those of all ranks, mapped from the files of a universal checkpoint. None if it has none."""
+    paths = sorted(Path(folder, "zero", PARAMETER_STATES).glob("rank_*.pt"))
+    parts = [torch_load_mmap(str(path), map_location="cpu", weights_only=False) for path in paths]
+    return {name: entry for part in parts for name, entry in part.items()} if parts else None

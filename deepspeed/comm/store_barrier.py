@@ -128,3 +128,30 @@ class StoreBarrier:
     def _raise_if_failed(self, store: Store, ending: str = "") -> None:
         if store.check([key := f"{self._prefix}/failure"]):
             raise RuntimeError(f"{self._operation} failed on {store.get(key).decode()}{ending}")
+
+
+def wait_for_all(key: str, group: ProcessGroup, operation: str, hint: str) -> None:
+    """A barrier for calls that come at every step: it keeps one key in the store, and so cannot name absent ranks.
+
+    It gives up as StoreBarrier.wait does with fail_if_alone.
+    """
+    store, size, state = get_store(group), comm.get_world_size(group), get_state(group)
+    if size == 1 or store is None:
+        return
+    key = f"deepspeed/arrivals/{key}"
+    wanted = state.count(key) * size
+    if store.add(key, 1) >= wanted:
+        return
+    timeout, warned = get_timeout(store), False
+    for waited in poll(lambda: store.add(key, 0) >= wanted):
+        if waited < (timeout if warned else min(lone_rank_timeout(), timeout)):
+            continue
+        if (absent := wanted - store.add(key, 0)) <= 0:
+            return
+        message = f"{operation} has waited {waited:.0f} s for {absent} of {size} ranks. {hint}"
+        if waited >= timeout or (comm.get_rank(group) == 0 and absent == size - 1):
+            store.add(key, -1)
+            state.calls[key] -= 1
+            raise RuntimeError(f"{message} If they are only slow, raise {LONE_RANK_TIMEOUT_ENV} (seconds).")
+        logger.warning(message)
+        warned = True

@@ -19,6 +19,7 @@ from deepspeed.checkpoint.constants import PARAM_GROUPS, PARAM_SHAPES
 from deepspeed.comm import errors
 from deepspeed.comm.rendezvous import Rendezvous, call_site
 from deepspeed.comm.store_barrier import StoreBarrier
+from deepspeed.runtime.engine_backward import per_parameter
 from deepspeed.runtime.saving import by_name, checkpoints, files, staging
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import logger
@@ -137,6 +138,8 @@ def check(engine: "DeepSpeedEngine", load_dir: str, tag: str, state: dict, *, mo
     folder, stage_3 = Path(load_dir, tag), engine.zero_optimization_partition_weights()
     optimizer_states = optimizer_states and not module_only and by_name.has_optimizer(engine)
     vars(engine)["_load_by_name"] = None
+    if optimizer_states and (support := per_parameter(engine)) is not None:
+        support.hold_as_saved(state.get(PARAM_SHAPES))
     if engine.zero_optimization() and not engine.load_universal_checkpoint() and (stage_3 or not module_only):
         if stage_3 or optimizer_states:
             _check_world_size(engine, folder, state)
@@ -194,7 +197,8 @@ def _check_groups(engine: "DeepSpeedEngine", folder: Path, state: dict) -> None:
         for name in state[PARAM_SHAPES][flat]
     }
     group_of = getattr(engine.optimizer, "sub_group_to_group_id", {})
-    comparable = len(saved_groups) == len(engine.optimizer.optimizer.param_groups)
+    support = per_parameter(engine)
+    comparable = len(saved_groups) == len(support.groups.inner if support else engine.optimizer.optimizer.param_groups)
     for flat, names in enumerate(engine._get_zero_param_shapes()):
         for name in names:
             if name not in saved or (comparable and saved[name] != group_of.get(flat, flat)):

@@ -11,13 +11,14 @@ import torch
 from torch import nn
 
 import deepspeed
+from deepspeed.runtime.zero.access.parameter_classes import plain_class
 from deepspeed.runtime.zero.editing.sharded_module import explain_forward_errors
 from deepspeed.runtime.zero.sharding import shards, working_set
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 
 _INHERITED = ("ds_zero_partition_process_group", "ds_dtype_is_auto", "ds_was_meta")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_hooks")
-_ENGINE_STATE = ("__deepcopy__", "_original_parameters", "applied_pre_backward_ref_cnt", "ds_grads_remaining", "ds_id",
+_ENGINE_STATE = ("__deepcopy__", "_original_parameters", "ds_hooked_by", "ds_grads_remaining", "ds_id",
                  "ds_inflight_param_registry", "ds_recompute_parameters", "post_bwd_fn", "pre_bwd_fn")
 
 
@@ -28,10 +29,10 @@ def copy_parameter(param: ZeroParameter, memo: dict) -> nn.Parameter:
     """
     with working_set.collective([param]):
         if shards.is_gathered_by_user(param):
-            return type(param).__deepcopy__(param, memo)
+            return plain_class(param).__deepcopy__(param, memo)
         # It has the shape, and the memory of one element.
         spec = torch.empty((), dtype=param.dtype, device=param.device).expand(param.ds_shape)
-        clone = torch.Tensor._make_subclass(type(param), spec, param.requires_grad)
+        clone = torch.Tensor._make_subclass(plain_class(param), spec, param.requires_grad)
         is_local = shards.is_in_memory(param) and param.ds_zero_param_process_group is None
         inherited = {key: value for key, value in vars(param).items() if key in _INHERITED}
         vars(clone).update(inherited, ds_is_rank_local=is_local and not working_set.manages(param))

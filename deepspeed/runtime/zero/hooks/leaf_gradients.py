@@ -18,12 +18,19 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from deepspeed.comm.flags import all_reduce_any
+from deepspeed.runtime.backward_passes import current_backward
 from deepspeed.runtime.zero.hooks.routed_experts import is_leaf_by_default
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
 
 # On the pre-hook: the handles of the pair.
 _HANDLES = "ds_leaf_handles"
+_FILLER = "ds_is_filler"
+
+
+def is_filler(grad: torch.Tensor) -> bool:
+    """Whether it is only the zeros for a parameter that this rank has not used."""
+    return hasattr(grad, _FILLER)
 
 
 def attach(leaf: nn.Module) -> list[RemovableHandle]:
@@ -125,9 +132,14 @@ class _Anchor(torch.autograd.Function):
         return param.new_empty(())
 
     @staticmethod
-    def backward(ctx: Any, zero: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: Any, zero: torch.Tensor) -> torch.Tensor | None:
         _set_ready([ctx.param], True)
-        return zero.expand(ctx.shape)
+        # The sum of two calls' zeros would look like a gradient.
+        if vars(ctx.param).get("ds_filled_in") == (backward := current_backward()):
+            return None
+        ctx.param.ds_filled_in, filler = backward, zero.expand(ctx.shape)
+        setattr(filler, _FILLER, True)
+        return filler
 
 
 class _Join(torch.autograd.Function):

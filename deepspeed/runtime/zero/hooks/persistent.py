@@ -5,6 +5,7 @@
 
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.torch_autocast import has_comm_dtype
+from deepspeed.runtime.zero.access import parameter_classes
 from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 
@@ -25,3 +26,5 @@ def gather(params: list[ZeroParameter]) -> None:
         if not get_accelerator().resolves_data_dependency():
             get_accelerator().synchronize()
     params[0].all_gather(params)
+    for param in params:
+        parameter_classes.release(param)

@@ -3,8 +3,9 @@
 # DeepSpeed Team
 """Writes one rank's part of a ZeRO-3 parameter, with no communication and no whole tensor."""
 
-from collections.abc import Callable
-from typing import TypeGuard
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeGuard
 
 import torch
 
@@ -25,6 +26,17 @@ def reader_of(whole: torch.Tensor) -> RangeReader:
 def is_placeholder(tensor: object) -> TypeGuard[ZeroParameter]:
     """Whether it is a ZeRO-3 parameter that is not gathered, and so has the shape [0]."""
     return getattr(tensor, "ds_status", None) is deepspeed.zero.ZeroParamStatus.NOT_AVAILABLE
+
+
+def is_available(param: ZeroParameter) -> bool:
+    """Whether it is whole now: neither released nor on its way."""
+    return param.ds_status is deepspeed.zero.ZeroParamStatus.AVAILABLE
+
+
+def span(param: ZeroParameter, rank: int) -> slice:
+    """The elements of the flattened parameter that `rank` of its group holds, without padding."""
+    size = param.partition_numel()
+    return slice(min(rank * size, param.ds_numel), min((rank + 1) * size, param.ds_numel))
 
 
 def is_gathered_by_user(param: torch.Tensor) -> bool:
@@ -79,22 +91,41 @@ def fill(param: ZeroParameter, part: torch.Tensor, start: int, reader: RangeRead
 @torch.no_grad()
 def fill_with_master_copy(param: ZeroParameter, start: int, reader: RangeReader | None) -> None:
     """Fill ds_tensor, and the optimizer's fp32 copy of it, which the next step and a checkpoint start from."""
-    optimizer, part = getattr(param, "_z3_optimizer", None), param.ds_tensor
-    if optimizer is None or optimizer.get_param_id(param) not in optimizer.grad_position:
+    part = param.ds_tensor
+    if not _has_master_copy(param):
         return fill(param, part, start, reader)
-    changed = None
     if reader is None:
-        # Many callers name a modifier_rank only to read. What they leave alone keeps its fp32 precision.
-        values = param.detach().reshape(-1)[start:start + len(part)].to(part)
-        if torch.equal(values, part[:len(values)]):
-            return
-        changed = values != part[:len(values)]
+        return update(param, param.detach().reshape(-1)[start:start + len(part)])
     fill(param, part, start, reader)
-    master, group = optimizer._get_fp32_opt_state_partition(param, release_swap_buffers=False)
-    if changed is None:
+    with _master_copy(param) as master:
         master.copy_(part)
-    else:
-        master = master[:len(changed)]
-        torch.where(changed.to(master.device), values.to(master), master, out=master.data)
+
+
+@torch.no_grad()
+def update(param: ZeroParameter, values: torch.Tensor) -> None:
+    """Give the first elements of ds_tensor these values. Those that do not change keep their fp32 precision."""
+    part = param.ds_tensor[:len(values)]
+    values = values.to(part)
+    # Many callers name a modifier_rank only to read.
+    if torch.equal(values, part):
+        return
+    changed = values != part
+    part.copy_(values)
+    if _has_master_copy(param):
+        with _master_copy(param) as master:
+            master = master[:len(values)]
+            torch.where(changed.to(master.device), values.to(master), master, out=master.data)
+
+
+def _has_master_copy(param: ZeroParameter) -> bool:
+    optimizer = getattr(param, "_z3_optimizer", None)
+    return optimizer is not None and optimizer.get_param_id(param) in optimizer.grad_position
+
+
+@contextmanager
+def _master_copy(param: Any) -> Iterator[torch.Tensor]:
+    optimizer = param._z3_optimizer
+    master, group = optimizer._get_fp32_opt_state_partition(param, release_swap_buffers=False)
+    yield master
     if optimizer._swappable_optimizer_subgroup(group):
         optimizer._optimizer_states_and_gradient_swap_out(group)

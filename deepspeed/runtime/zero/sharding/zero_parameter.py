@@ -44,6 +44,7 @@ class ZeroParameter(nn.Parameter):
     all_gather: Callable[..., None]
     all_gather_coalesced: Callable
     partition: Callable[..., None]
+    partition_numel: Callable[[], int]
 
     # The rest may be absent.
     ds_engine: "EngineRef"

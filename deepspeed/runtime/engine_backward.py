@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Starts and ends the engine's part in a backward once, however many forwards it passes and however often."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+
+from deepspeed.runtime import backward_passes
+from deepspeed.runtime.base_optimizer import ZeROOptimizer
+
+if TYPE_CHECKING:
+    from deepspeed import DeepSpeedEngine
+    from deepspeed.runtime.zero.per_parameter.support import PerParameter
+
+
+def per_parameter(engine: "DeepSpeedEngine") -> "PerParameter | None":
+    return getattr(engine.optimizer, "per_parameter", None)
+
+
+@contextmanager
+def forward(engine: "DeepSpeedEngine") -> Iterator[None]:
+    """Around the model's forward. It is a collective if the parameters that are trained have changed."""
+    if (support := per_parameter(engine)) is None or backward_passes.in_backward():
+        yield
+        return
+    if torch.is_grad_enabled():
+        support.follow_changes()
+    support.gradients.hide()
+    try:
+        yield
+    finally:
+        support.gradients.show()
+
+
+class EngineBackward:
+    """Methods are passed the engine, so that no cycle keeps it alive.
+
+    Attributes:
+        trains: whether the latest backward that reached the engine's outputs was for `.grad`.
+    """
+
+    def __init__(self) -> None:
+        self.trains = True
+        self._number = -1
+
+    def begin(self, engine: "DeepSpeedEngine") -> bool:
+        """When a backward reaches a forward's output. Returns whether the engine's prologue is to run."""
+        if (number := backward_passes.current_backward()) == self._number:
+            return False
+        self._number, self.trains = number, backward_passes.trains(engine.module.parameters())
+        optimizer = engine.optimizer
+        if not self.trains:
+            if engine.zero_optimization_partition_weights():
+                offload = getattr(optimizer, "parameter_offload", optimizer)
+                backward_passes.at_end_of_backward(offload.release_backward_leftovers)
+            return False
+        if (support := per_parameter(engine)) is not None:
+            support.check_can_train()
+            support.gradients.before_backward()
+        if isinstance(optimizer, ZeROOptimizer) and not optimizer._backward_active_depth:
+            # No forward has come since the last backward if that retained its graph.
+            optimizer.clear_backward_seen_flag()
+        return True
+
+    def end(self, engine: "DeepSpeedEngine") -> None:
+        if (support := per_parameter(engine)) is not None:
+            # Or a gradient that comes before the next backward has reached an output would resume this one.
+            engine.optimizer._backward_seen_this_step = False
+            support.gradients.after_backward(engine.is_gradient_accumulation_boundary())

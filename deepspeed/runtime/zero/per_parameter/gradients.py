@@ -1,0 +1,261 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""The gradients of an accumulation window as the script sees them: which parameters have one, and its values."""
+
+import functools
+import logging
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from deepspeed import comm as dist
+from deepspeed.accelerator import get_accelerator
+from deepspeed.comm.flags import all_reduce_any
+from deepspeed.comm.store_barrier import wait_for_all
+from deepspeed.runtime.backward_passes import in_backward, will_accumulate
+from deepspeed.runtime.zero.access import parameter_classes, weights
+from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source
+from deepspeed.runtime.zero.hooks import layer_units
+from deepspeed.runtime.zero.hooks.leaf_gradients import is_filler
+from deepspeed.runtime.zero.per_parameter.gradient_stores import GradientStore
+from deepspeed.runtime.zero.per_parameter.layouts import shape_of
+from deepspeed.runtime.zero.sharding.working_set import broadcast_from_rank_0
+from deepspeed.runtime.zero.sharding.zero_parameter import has_shard
+from deepspeed.utils import groups, log_dist_once
+from deepspeed.utils.patching import Handles
+
+_HINT = "ZeRO has sharded the gradients, so every rank must make the same call."
+
+
+class GradientWindow:
+    """Each parameter that the optimizer holds has it as `ds_gradients`.
+
+    Attributes:
+        present: the parameters whose `.grad` is not None, the same on all ranks.
+        is_accumulating: a backward that trains is running.
+    """
+
+    def __init__(self, store: GradientStore, names: dict[nn.Parameter, str]) -> None:
+        self.store, self.layout, self.names = store, store.layout, names
+        self.present: set[nn.Parameter] = set()
+        self.is_accumulating = False
+        # Ranks take different paths through a leaf module, and give zeros to what they have not used.
+        self._in_leaves = {param for param in self.layout.places if _is_in_leaf(param)}
+        self._used_in_leaves: set[nn.Parameter] = set()
+        self._is_unsettled = self._is_reduced = self._is_unfinished = self._all_drop = False
+        self._whole = [param for param in self.layout.places if not has_shard(param)]
+        self._shown: list[nn.Parameter] = []
+        self._hooked = set(self.layout.places) if store.needs_hook() else self._in_leaves
+        self._handles = Handles(*(param.register_hook(functools.partial(self._before_accumulation, param))
+                                  for param in self._hooked))
+        for param in self.layout.places:
+            vars(param)["ds_gradients"] = self
+
+    def remove(self) -> None:
+        self.hide()
+        self._handles.remove()
+        for param in self.layout.places:
+            if vars(param).get("ds_gradients") is self:
+                del vars(param)["ds_gradients"]
+
+    # What the engine and ZeRO report.
+
+    def _before_accumulation(self, param: nn.Parameter, grad: torch.Tensor | None) -> None:
+        # torch.autograd.grad runs a parameter's hooks too.
+        if grad is not None and (self.is_accumulating or will_accumulate(param)):
+            self.store.before_accumulation(param)
+            self.present.add(param)
+            self._is_unsettled = True
+            if param in self._in_leaves and not is_filler(grad):
+                self._used_in_leaves.add(param)
+
+    def queued(self, param: nn.Parameter) -> None:
+        self.present.add(param)
+        self._is_unsettled = True
+        self.store.queued(param)
+
+    def reduced(self) -> None:
+        self._is_unsettled, self._is_reduced = False, True
+        self.store.reduced()
+
+    def was_set(self, param: nn.Parameter) -> None:
+        self.present.add(param)
+        self._used_in_leaves.add(param)
+
+    def before_backward(self) -> None:
+        self.hide()
+        self.is_accumulating = True
+        self.store.before_backward()
+
+    def after_backward(self, ends_window: bool) -> None:
+        self.is_accumulating, self._is_unfinished, self._all_drop = False, not ends_window, False
+        self.store.after_backward()
+        self.show()
+
+    def before_step(self) -> set[nn.Parameter]:
+        """A collective. Returns the parameters that have a gradient on any rank."""
+        self.hide()
+        if len(self.present) < len(self.layout.places):
+            self.adopt(param for param in self._whole if param not in self.present)
+        self._settle()
+        self.store.before_step()
+        if not self._in_leaves:
+            return self.present
+        order = [param for param in self.layout.places if param in self._in_leaves]
+        used = all_reduce_any([param in self._used_in_leaves for param in order], self.layout.zero.dp_process_group)
+        return self.present - {param for param, vote in zip(order, used, strict=True) if not vote}
+
+    def after_step(self) -> None:
+        self.present, self._used_in_leaves = set(), set()
+        self.is_accumulating = self._is_unsettled = self._is_reduced = self._is_unfinished = False
+
+    def show(self) -> None:
+        """Stage 3's parameters show theirs whenever they are released."""
+        if self.present and not self._shown:
+            self._shown = self._whole
+            for param in self._shown:
+                parameter_classes.show_gradient(param)
+
+    def hide(self) -> None:
+        for param in self._shown:
+            parameter_classes.make_plain(param)
+        self._shown = []
+
+    def take(self, param: Any, grad: torch.Tensor, accumulator: object) -> bool:
+        """Reduce at once the gradient of a use outside the module, unless autograd has more to do with it."""
+        has_other_hooks = (len(param._backward_hooks or ()) > (param in self._hooked)
+                           or len(param._post_accumulate_grad_hooks or ()) > 1)
+        if torch.is_grad_enabled() or has_other_hooks or not will_accumulate(param, accumulator):
+            return False
+        self.store.before_accumulation(param)
+        with weights.true_shape(param):
+            own = param.grad
+            param.grad = grad.clone(memory_format=torch.contiguous_format) if own is None else own.add_(grad)
+        self._used_in_leaves.add(param)
+        self.layout.zero.reduce_ready_partitions_and_remove_grads(param)
+        return True
+
+    # What the script does.
+
+    def is_shown(self) -> bool:
+        """In a hook, and under coalesce_grad_reduction, `.grad` is this rank's own."""
+        return not (in_backward() or getattr(self.layout.zero, "_coalesce_grad_reduction", False))
+
+    def of(self, param: nn.Parameter) -> torch.Tensor | None:
+        return ShardedTensor(Gradient(self, param)) if param in self.present else None
+
+    def assign(self, param: nn.Parameter, value: torch.Tensor | None) -> None:
+        """`param.grad = value`. Values that differ by rank are reduced as a backward's are. A collective."""
+        if value is None:
+            return self.drop([param])
+        source = Gradient(self, param)
+        if isinstance(value, ShardedTensor) and value.source.key == source.key and value.is_all_of_source():
+            return
+        whole = parameter_classes.values_of(value).detach().to(get_accelerator().current_device_name(), copy=True)
+        if whole.shape != source.shape:
+            raise RuntimeError(f"{source.name} has the shape {tuple(source.shape)}, not {tuple(whole.shape)}.")
+        source.prepare(writes=True)
+        whole = whole.to(torch.promote_types(whole.dtype, torch.float32)).contiguous()
+        count = dist.get_world_size(source.group)
+        if (slices := groups._get_sequence_parallel_world_size()) > 1:
+            broadcast_from_rank_0(first := whole.clone(), source.group)
+            count //= slices if all_reduce_any([not torch.equal(first, whole)], source.group)[0] else 1
+        dist.all_reduce(whole, group=source.group)
+        self.write(param, whole.view(-1)[source.span or slice(None)] / count, replaces=True)
+
+    def adopt(self, params: Iterable[nn.Parameter]) -> None:
+        """A collective. Take over what is in `.grad` and has not passed ZeRO."""
+        for param in list(params):
+            if (grad := param.grad) is not None:
+                param.grad = None
+                self.assign(param, grad)
+
+    def drop(self, params: Iterable[nn.Parameter]) -> None:
+        """A collective if some have a gradient that has been reduced."""
+        if not (params := [param for param in params if param in self.present]):
+            return
+        if self._is_unfinished:
+            log_dist_once(
+                "zero_grad() has dropped the gradients of an unfinished accumulation window, as it does in PyTorch. "
+                "If they were to add up, remove the call: engine.step() clears them after each update.",
+                ranks=[0],
+                level=logging.WARNING)
+        is_local = self.store.stays_local and not self._is_reduced
+        if not is_local:
+            if not self._all_drop:
+                wait_for_all("zero_grad", self.layout.zero.dp_process_group, "zero_grad()", _HINT)
+                self._all_drop = True
+            self._settle()
+        for param in params:
+            if is_local:
+                self.store.drop_local(param)
+            else:
+                self.write(param, torch.zeros(()), replaces=True)
+            self.present.remove(param)
+            self._used_in_leaves.discard(param)
+        if not self.present:
+            self.store.emptied()
+
+    def _settle(self) -> None:
+        if self._is_unsettled or not self._is_reduced:
+            self.store.settle()
+            self._is_unsettled, self._is_reduced = False, True
+
+    def read(self, param: nn.Parameter) -> torch.Tensor:
+        """This rank's piece, without a loss scale. A collective if any gradient is still local."""
+        self._settle()
+        piece, scale = self.store.copies(param)[0], self.store.scale()
+        if param not in self.present:
+            return torch.zeros_like(piece)
+        return piece if scale == 1 else piece.float() / scale
+
+    @torch.no_grad()
+    def write(self, param: nn.Parameter, piece: torch.Tensor, replaces: bool = False) -> None:
+        self._settle()
+        copies, scale = self.store.copies(param), self.store.scale()
+        piece = piece.to(copies[0].device) * scale if scale != 1 else piece
+        if scale > 1 and not replaces:
+            # The step must still see an overflow that clipping by value would hide.
+            piece = torch.where(copies[0].isfinite(), piece, copies[0])
+        for copy in copies:
+            copy.copy_(piece)
+        self.store.changed(param)
+        if replaces:
+            self.was_set(param)
+
+
+def _is_in_leaf(param: nn.Parameter) -> bool:
+    return hasattr(param, "ds_z3_leaf_module") and not layer_units.is_unit(param.ds_z3_leaf_module)
+
+
+class Gradient(Source):
+    """That of the whole batch so far, as one device would have it."""
+    hint = _HINT
+
+    def __init__(self, window: GradientWindow, param: nn.Parameter) -> None:
+        self._window, self._param = window, param
+        self.name = f"the gradient of {window.names.get(param)}"
+        self.key, self.group = self.name, window.layout.process_group(param)
+        self.shape, self.dtype, self.device = shape_of(param), param.dtype, param.device
+        if not window.store.is_replicated:
+            self.span, self.layout = window.layout.places[param].span, window.layout.key(param)
+
+    def prepare(self, writes: bool) -> None:
+        super().prepare(writes)
+        zero = self._window.layout.zero
+        if getattr(self._param, "use_muon", False) and not (has_shard(self._param) or self._window.store.is_replicated
+                                                            or zero.cpu_offload):
+            raise RuntimeError(f"At ZeRO stages 1 and 2 the config's Muon replaces {self.name} with its update in "
+                               "backward. Use gradient_clipping in the config, stage 3, or torch.optim.Muon.")
+
+    def read(self) -> torch.Tensor:
+        return self._window.read(self._param)
+
+    def write(self, piece: torch.Tensor) -> None:
+        self._window.write(self._param, piece)
+
+    def whole(self) -> torch.Tensor:
+        return super().whole() if self.span is not None else self.read().to(self.dtype, copy=True).view(self.shape)
