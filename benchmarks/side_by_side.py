@@ -122,9 +122,9 @@ def _rank(package: Path, rank: int, ranks: int, port: int, results: SimpleQueue,
     if not on_gpus(ranks):
         os.environ["DS_ACCELERATOR"] = "cpu"
         torch.set_num_threads(1)
-    if package == RELEASE:
+    if package != FORK:
         # One folder would have its ops rebuilt at each change of package.
-        os.environ["TORCH_EXTENSIONS_DIR"] = str(BUILD / "upstream_ops")
+        os.environ["TORCH_EXTENSIONS_DIR"] = str(BUILD / f"{package.name}_ops")
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS, FROZEN_PARAM_SHAPES, OPTIMIZER_STATE_DICT, PARAM_SHAPES
+from deepspeed.checkpoint.constants import (FROZEN_PARAM_FRAGMENTS, FROZEN_PARAM_SHAPES, OPTIMIZER_STATE_DICT,
+                                            PARAM_SHAPES)
 from deepspeed.checkpoint.utils import torch_load_mmap
 
 # Name to (shape, shard) of the trainable parameters that the optimizer does not hold. It is written only where the
@@ -20,6 +21,8 @@ UNOPTIMIZED_PARAMS = "unoptimized_params"
 # In an optimizer's state dict, by name, what its flat buffers do not hold. With flat state: a parameter's other
 # entries, such as step, or None if it has no state. With whole tensors: a list of one dict, on the owner alone.
 PARAMETER_STATES = "parameter_states"
+# Beside it, by position, the settings of the groups that are in no buffer, being empty or frozen.
+OTHER_GROUPS = "other_groups"
 
 
 def per_element(state: dict) -> dict[str, torch.Tensor]:
@@ -64,13 +67,15 @@ def dump_parameter_states(optim_files: list[str], output_folder: str) -> None:
     folder = Path(output_folder, "zero", PARAMETER_STATES)
     for number, path in enumerate(optim_files):
         state = torch_load_mmap(path, map_location="cpu", weights_only=False).get(OPTIMIZER_STATE_DICT) or {}
-        if PARAMETER_STATES in state:
+        if own := {key: state[key] for key in (PARAMETER_STATES, OTHER_GROUPS) if key in state}:
             folder.mkdir(parents=True, exist_ok=True)
-            torch.save(state[PARAMETER_STATES], folder / f"rank_{number}.pt")
+            torch.save(own, folder / f"rank_{number}.pt")
 
 
-def load_parameter_states(folder: str) -> dict | None:
-    """Those of all ranks, mapped from the files of a universal checkpoint. None if it has none."""
-    paths = sorted(Path(folder, "zero", PARAMETER_STATES).glob("rank_*.pt"))
-    parts = [torch_load_mmap(str(path), map_location="cpu", weights_only=False) for path in paths]
-    return {name: entry for part in parts for name, entry in part.items()} if parts else None
+def load_parameter_states(folder: str) -> dict[str, dict]:
+    """What dump_parameter_states has written, with the entries of all ranks together. The files are mapped."""
+    found: dict[str, dict] = {}
+    for path in sorted(Path(folder, "zero", PARAMETER_STATES).glob("rank_*.pt")):
+        for key, entries in torch_load_mmap(str(path), map_location="cpu", weights_only=False).items():
+            found.setdefault(key, {}).update(entries)
+    return found

@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Tells a backward that trains from one that only returns gradients, as torch.autograd.grad does."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,25 +18,28 @@ def in_backward() -> bool:
     return current_backward() != -1
 
 
-def will_accumulate(param: torch.Tensor, accumulator: Any = None) -> bool:
-    """Whether the running backward adds to the `.grad` of a parameter that is in its graph."""
-    # That is so unless the call has named its inputs.
-    if torch.autograd._is_checkpoint_valid():
-        return True
-    with torch.enable_grad():
-        accumulator = accumulator or torch.autograd.graph.get_gradient_edge(param).node
+def current_node() -> Any:
+    """In a parameter's hook it is the node that adds to `.grad`."""
+    return torch._C._current_autograd_node()
+
+
+def will_run(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(accumulator)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
     except RuntimeError:
-        # torch refuses the question for an input of torch.autograd.grad.
+        # torch refuses the question for a leaf that is an input of torch.autograd.grad, whose node does not run.
         return False
 
 
 def trains(params: Iterable[torch.Tensor]) -> bool:
-    """Whether the running backward is for `.grad`, of these parameters or of whatever it reaches."""
-    return torch.autograd._is_checkpoint_valid() or any(param.requires_grad and will_accumulate(param)
-                                                        for param in params)
+    """In an output's hook: whether the backward is for `.grad`, of these parameters or of whatever it reaches."""
+    # That is false if the call has named its inputs, unless this output is one of them and it ends here.
+    if torch.autograd._is_checkpoint_valid():
+        return any(will_run(child) for child, _ in current_node().next_functions if child is not None)
+    with torch.enable_grad():
+        return any(
+            will_run(torch.autograd.graph.get_gradient_edge(param).node) for param in params if param.requires_grad)
 
 
-def at_end_of_backward(callback: Any) -> None:
+def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -17,6 +17,7 @@ import hjson
 
 from deepspeed.utils import logger
 
+from .config_numbers import check_numbers
 from .config_spelling import warn_about_typos
 from .config_values import DeepSpeedConfigError
 from .constants import GRADIENT_ACCUMULATION_STEPS, TRAIN_BATCH_SIZE, TRAIN_MICRO_BATCH_SIZE_PER_GPU
@@ -49,7 +50,9 @@ def read_config(config: dict | str | os.PathLike) -> dict:
         encoding = json.detect_encoding(data)
         # A comment saved in a legacy code page is no reason to refuse the file.
         text = data.decode(encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "strict")
-        content = _parse(text, config)
+        # Hjson takes a file of nothing, or of comments alone, for an object without keys.
+        if (content := _parse(text, config)) == {} and "{" not in text:
+            raise ValueError(f"The DeepSpeed config {config} is empty. It must hold a JSON object.")
     else:
         try:
             content = hjson.loads(base64.urlsafe_b64decode(config).decode())  # type: ignore[arg-type]
@@ -107,6 +110,7 @@ def normalize_config(config: dict, *, provisional: bool = False, unused: Collect
         raise DeepSpeedConfigError(f'Nothing filled in "auto" for {", ".join(unfilled)} in the DeepSpeed config, and '
                                    'there is no safe default. Give each a value. Only the Hugging Face Trainer and '
                                    'accelerate fill in "auto".')
+    check_numbers({key: value for key, value in plain.items() if key not in unused})
     for key in autos:
         if key in _WORTH_A_WARNING:
             logger.warning(f'Nothing filled in "auto" for {key} in the DeepSpeed config, so it is off. '
@@ -150,14 +154,14 @@ def _plain(value: object, key: str, autos: list[str]) -> Any:
 
 
 def _from_text(text: str) -> Any:
-    word = text.strip().lower()
+    # Hjson reads `.5,` and Python's `False,` as text, with the comma.
+    word = text.strip().lower().removesuffix(",").rstrip()
     if _INTEGER.fullmatch(word):
         return int(word)
     if _FLOAT.fullmatch(word):
         # Like Hjson with a bare 1e9, so that sizes can index and count.
         return int(float(word)) if float(word).is_integer() and float(word) > 1 else float(word)
-    # Hjson reads Python's `False,` as text, with the comma.
-    return {"true": True, "false": False}.get(word.removesuffix(","), text)
+    return {"true": True, "false": False}.get(word, text)
 
 
 def _undetermined_batch_keys(plain: dict, autos: list[str]) -> list[str]:

@@ -5,7 +5,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -30,9 +30,11 @@ def forward(engine: "DeepSpeedEngine") -> Iterator[None]:
     if torch.is_grad_enabled():
         support.follow_changes()
     support.gradients.hide()
+    engine._engine_backward.forwards += 1
     try:
         yield
     finally:
+        engine._engine_backward.forwards -= 1
         support.gradients.show()
 
 
@@ -41,10 +43,12 @@ class EngineBackward:
 
     Attributes:
         trains: whether the latest backward that reached the engine's outputs was for `.grad`.
+        forwards: how many of the model's are running.
     """
 
     def __init__(self) -> None:
         self.trains = True
+        self.forwards = 0
         self._number = -1
 
     def begin(self, engine: "DeepSpeedEngine") -> bool:
@@ -64,6 +68,25 @@ class EngineBackward:
         if isinstance(optimizer, ZeROOptimizer) and not optimizer._backward_active_depth:
             # No forward has come since the last backward if that retained its graph.
             optimizer.clear_backward_seen_flag()
+        return True
+
+    def divide_other_leaves(self, engine: "DeepSpeedEngine") -> bool:
+        """At each output. Returns False if the output's own gradient must be divided by the accumulation steps.
+
+        The parameters that a ZeRO optimizer holds divide theirs. This does it for other leaves, such as an input.
+        """
+        if (support := per_parameter(engine)) is None:
+            return False
+        nodes = [backward_passes.current_node()] if (divisor := support.gradients.divisor()) > 1 else []
+        while nodes:
+            node: Any = nodes.pop()
+            if node is None or node.metadata.get(self) == self._number:
+                continue
+            node.metadata[self] = self._number
+            nodes += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable") and not hasattr(node.variable, "ds_gradients"):
+                handle = node.register_prehook(lambda grads: (None if grads[0] is None else grads[0] / divisor, ))
+                backward_passes.at_end_of_backward(handle.remove)
         return True
 
     def end(self, engine: "DeepSpeedEngine") -> None:

@@ -29,6 +29,7 @@ from .data.accumulation import ShardLoader
 from .data.keys import AccumulationStep
 from .data.loader import UlyssesSPDataLoaderAdapter
 from .data.replicas import ensure_groups, node_size
+from .loss.label_share import LabelShare
 from .loss.token_mean import has_weight, is_whole
 from .memory import zero_defaults
 
@@ -143,6 +144,9 @@ class SequenceParallelSupport:
             self._attached = attached
         elif (find := SequenceParallelSupport.find_registered) is not None:
             self._attached, undo = find(engine.module, engine.sequence_parallel_size > 1, trains)
+        self._label_share = LabelShare() if trains and self._attached else None
+        if self._label_share is not None:
+            self._tuning.add(*(Patch(model, label_share=self._label_share).install() for model in self._attached))
         undo.add(*(Patch(model, owner=self).install() for model in self._attached))
         # The models get their earlier owner back first, or destroy would detach them.
         undo_on_failure(engine.destroy, undo, *_optimizer_snapshots(engine.client_optimizer))
@@ -164,10 +168,13 @@ class SequenceParallelSupport:
         self._tuning.add(*(Patch(model, throughput=self._throughput).install() for model in self._attached))
 
     def after_step(self, engine: "DeepSpeedEngine") -> None:
-        """After each optimizer step. A collective over all ranks when a report is due."""
-        if self._throughput is None or engine.global_steps % (self._report.report_steps or _REPORT_STEPS):
+        """After each optimizer step. Now and then it is a collective over all ranks."""
+        is_due = self._throughput is not None and not engine.global_steps % (self._report.report_steps
+                                                                             or _REPORT_STEPS)
+        share = None if self._label_share is None else self._label_share.after_step(engine.global_steps, is_due)
+        if self._throughput is None or not is_due:
             return
-        figures = self._throughput.report()
+        figures = self._throughput.report() | ({} if share is None else {"label_share": share})
         engine.monitor.write_events([(f"Train/Throughput/{name}", value, engine.global_samples)
                                      for name, value in figures.items()])
         if self._report.report_steps and engine.global_rank == 0:

@@ -196,3 +196,35 @@ class TestMesh(DistributedTest):
         else:
             engine = sgd_engine(model, config, mesh_param=(1, 2))
         assert_same_update(engine_step(engine, [x.chunk(2)[dist.get_rank()]], loss_of), want)
+
+
+@pytest.mark.parametrize("text, value", [(".5,", 0.5), ("5.,", 5), ("+1e-1 ,", 0.1), ("null,", 0)])
+def test_a_number_that_hjson_takes_for_text(tmp_path, text, value):
+    (path := tmp_path / "ds.json").write_text(f'{{\n"gradient_clipping": {text}\n"train_batch_size": 2\n}}')
+    assert DeepSpeedConfig(path).gradient_clipping == value
+
+
+@pytest.mark.parametrize("value", ["0,5", "n/a", float("nan"), {}])
+@pytest.mark.parametrize("key", [
+    "gradient_clipping", "steps_per_print", "optimizer.params.lr", "scheduler.params.warmup_num_steps",
+    "aio.block_size", "flops_profiler.profile_step"
+])
+def test_what_is_no_number_is_refused_by_its_key(key, value):
+    with pytest.raises(DeepSpeedConfigError, match=f"^{key} is .* It must be a number"):
+        DeepSpeedConfig({**MICRO, **nested(key, value)})
+
+
+@pytest.mark.parametrize("key", [
+    "zero_optimization.reduce_bucket_size", "fp16.loss_scale", "train_batch_size",
+    "zero_optimization.offload_optimizer.ratio"
+])
+def test_sections_with_checks_of_their_own_name_the_key_too(key):
+    with pytest.raises((ValueError, DeepSpeedConfigError), match=key.rpartition(".")[2]):
+        DeepSpeedConfig({**MICRO, **nested(key, "0,5")})
+
+
+@pytest.mark.parametrize("content", [b"", b" \r\n", b"\xef\xbb\xbf", b"# to do\n"])
+def test_an_empty_file_says_so(tmp_path, content):
+    (path := tmp_path / "ds.json").write_bytes(content)
+    with pytest.raises(ValueError, match="ds.json is empty"):
+        DeepSpeedConfig(path)

@@ -26,6 +26,7 @@ from ..context import SequenceContext, context_of, use_context
 from ..data.inputs import build_context
 from ..data.keys import ACCUMULATION_STEP, LABEL_KEYS, LOSS_WEIGHT, AccumulationStep, tokens_of
 from ..data.tags import BatchTag, tag_in
+from ..loss.label_share import LabelShare
 from ..loss.token_mean import weighted, weighted_result
 from ..memory.optimizations import MemoryOptimizations
 from . import fullgraph, refusals
@@ -93,6 +94,7 @@ class SequenceParallelModel:
         self.owner: object = None
         self.accumulation_step: AccumulationStep | None = None
         self.throughput: Throughput | None = None
+        self.label_share: LabelShare | None = None
         # Whether the forward that is running is for a loss of whole sequences, which needs no weight of tokens.
         self.scores_sequences = False
         self._parameters = {part: models.forward_parameters(part) for part in self._path}
@@ -294,6 +296,8 @@ class SequenceParallelModel:
     @torch.compiler.disable
     def _begin(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | None) -> None:
         self.memory.allow_tiled_layers(context, inputs, is_on_all_ranks=weight is not None or self._whole is not None)
+        if self.label_share is not None and torch.is_grad_enabled():
+            self.label_share.count(context, inputs)
         if self.throughput is not None and torch.is_grad_enabled():
             dealt = None if self._whole is None else self._whole.run.round
             self.throughput.count(self._path, context, inputs, 0.0 if dealt and dealt.is_filler else weight)

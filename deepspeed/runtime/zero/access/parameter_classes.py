@@ -16,10 +16,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.zero.access import callers, weights
-from deepspeed.runtime.zero.access.sharded_tensor import ReleasedShape, ShardedTensor
-from deepspeed.runtime.zero.sharding import shards, working_set
+from deepspeed.runtime.zero.access.sharded_tensor import ReleasedShape, ShardedTensor, of_rank_0
+from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.sharding.torch_calls import Access, access_of, name_of, tensors_in
 
 _plain_calls = torch._C.DisableTorchFunctionSubclass
@@ -88,6 +87,8 @@ def _call(func: Callable, types: tuple, args: tuple, kwargs: dict) -> Any:
         return _set_data(*args)
     if name in ("data.__get__", "detach") and isinstance(first, GathersOnUse):
         return ShardedTensor(weights.Weights(args[0]))
+    if name in ("numpy", "tolist", "contiguous") and isinstance(first, GathersOnUse):
+        return getattr(values_of(first), name)(*args[1:], **kwargs)
     values = {id(tensor): values_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))}
     args, kwargs = tree_map_only(GathersOnUse, lambda param: values[id(param)], (args, kwargs))
     result = func(*args, **kwargs)
@@ -132,14 +133,13 @@ def _set_data(param: Any, value: torch.Tensor) -> None:
     value = values_of(value).detach()
     shape = value.meta.shape if isinstance(value, ShardedTensor) else value.shape
     if shape == param.ds_shape:
-        whole = value.to(get_accelerator().current_device_name(), source.dtype, copy=True).contiguous()
         source.prepare(writes=True)
-        working_set.broadcast_from_rank_0(whole, source.group)
-        source.store(whole)
+        source.store(of_rank_0(value.to(source.dtype), source.group))
         value = param.data.to(value.device, value.dtype)
     elif shape.numel():
-        raise RuntimeError(f"{source.name} is sharded with the shape {tuple(param.ds_shape)}, so its .data cannot get "
-                           f"the shape {tuple(shape)}. Replace it with a new nn.Parameter before deepspeed.initialize.")
+        raise RuntimeError(
+            f"{source.name} is sharded with the shape {tuple(param.ds_shape)}, so its .data cannot get "
+            f"the shape {tuple(shape)}. Replace it with a new nn.Parameter before deepspeed.initialize.")
     param.data = value
 
 

@@ -66,7 +66,7 @@ class Source:
     def store(self, whole: torch.Tensor) -> None:
         """Keep this rank's part of `whole`. Elements that it leaves as they were keep their precision."""
         old = self.read()
-        new = whole.reshape(-1)[self.span].to(old.device)
+        new = whole.reshape(-1)[self.span or slice(None)].to(old.device)
         self.write(torch.where(new == old.to(new.dtype), old, new.to(old.dtype)))
 
 
@@ -76,6 +76,13 @@ def joined(piece: torch.Tensor, span: slice, shape: torch.Size, group: ProcessGr
     whole[span] = piece
     dist.all_reduce(whole, group=group)
     return whole.view(shape)
+
+
+def of_rank_0(tensor: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
+    """A collective. Its values are the ones that are written, since ranks may have drawn different random numbers."""
+    tensor = tensor.detach().to(get_accelerator().current_device_name()).clone(memory_format=torch.contiguous_format)
+    broadcast_from_rank_0(tensor, group)
+    return tensor
 
 
 class ReleasedShape(tuple):
@@ -168,8 +175,9 @@ class ShardedTensor(torch.Tensor):
             source = args[0].source
             return tree_map_only(torch.Tensor, lambda meta: cls(source, meta), func(args[0].meta, *args[1:], **kwargs))
         if name.startswith("new_") or name.endswith("_like"):
-            return func(torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].meta.shape),
-                        *args[1:], **kwargs)
+            return func(
+                torch.empty((), dtype=args[0].dtype, device=args[0].device).expand(args[0].meta.shape), *args[1:],
+                **kwargs)
         if not name.startswith("_foreach_"):
             return _run(func, args, kwargs)
         # One tensor at a time, or the whole model would be gathered.
@@ -236,6 +244,8 @@ def _run_on_piece(func: Callable, args: tuple, kwargs: dict, target: ShardedTens
             if _is_in_pieces(tensor) and (tensor.source.layout, tensor.source.shape) == (source.layout, source.shape):
                 return tensor.source.read().to(piece.device)
             tensor = _view(tensor, tensor.source.whole())
+        elif tensor.dim():
+            tensor = of_rank_0(tensor, source.group)
         return (tensor.expand(source.shape).reshape(-1)[source.span] if tensor.dim() else tensor).to(piece.device)
 
     args, kwargs = tree_map_only(torch.Tensor, own_part, (args, kwargs))
@@ -275,8 +285,5 @@ def _run_on_whole(func: Any, args: tuple, kwargs: dict, targets: list[ShardedTen
     if func.namespace == "c10d":
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
     for key, source in {target.source.key: target.source for target in targets}.items():
-        # Ranks may have drawn different random numbers.
-        whole = wholes[key].to(get_accelerator().current_device_name())
-        broadcast_from_rank_0(whole, source.group)
-        source.store(whole)
+        source.store(of_rank_0(wholes[key], source.group))
     return tree_map(lambda leaf: originals.get(id(leaf), leaf), result) if targets else result

@@ -23,9 +23,9 @@ from deepspeed.runtime.zero.utils import is_zero_param
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-_NO_ENGINE = ("This model's parameters are sharded by ZeRO-3, and no engine gathers them for a forward. Call "
-              "deepspeed.initialize(model=model, config=...) first (inference needs no optimizer), or run it inside "
-              "deepspeed.zero.GatheredParameters(model.parameters()).")
+_NO_ENGINE = ("This model's parameters are sharded by ZeRO-3, and with no engine only torch's own operations see "
+              "their values. Call deepspeed.initialize(model=model, config=...) first (inference needs no optimizer), "
+              "or run it inside deepspeed.zero.GatheredParameters(model.parameters()).")
 LOAD_ON_EVERY_RANK = ("Each rank takes its own shard from the state dict, so call load_state_dict on every rank. To "
                       "load on rank 0 alone, do it inside deepspeed.zero.GatheredParameters(params, modifier_rank=0).")
 

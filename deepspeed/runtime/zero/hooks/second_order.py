@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from deepspeed.runtime.backward_passes import at_end_of_backward
+from deepspeed.runtime.backward_passes import at_end_of_backward, current_node
 from deepspeed.runtime.zero.access import weights
 from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter, has_shard
@@ -40,7 +40,7 @@ class SecondOrder:
         for node in made:
             node.register_hook(self._after)
         # The new graph also leads back into the middle of the old one.
-        for node in (*made, torch._C._current_autograd_node()):
+        for node in (*made, current_node()):
             if _FOLLOWED not in node.metadata:
                 node.metadata[_FOLLOWED] = True
                 node.register_prehook(functools.partial(self._hold, needed))

@@ -119,7 +119,9 @@ class FlatSteps(Steps):
     def _step_and_undo(self, flat: int, used: set[nn.Parameter], group: dict) -> None:
         """The weights without a gradient stay, though their moments decay."""
         optimizer, master = self.layout.optimizer(flat), self.layout.masters[flat]
-        idle = [master.detach()[self.layout.places[param].at] for param in self.layout.params[flat] if param not in used]
+        idle = [
+            master.detach()[self.layout.places[param].at] for param in self.layout.params[flat] if param not in used
+        ]
         before = [piece.clone() for piece in idle]
         with stepping(optimizer, [(group, [master])]):
             optimizer.step()
@@ -182,7 +184,10 @@ class FlatSteps(Steps):
         # Readers take it that all buffers have state if one has.
         for flat, master in enumerate(self.layout.masters):
             if not self.flat_state(flat) and not getattr(self.layout.zero, "swap_optimizer", False):
-                zeros = {key: master.new_zeros(master.shape, dtype=like.dtype) for key, like in per_element(template).items()}
+                zeros = {
+                    key: master.new_zeros(master.shape, dtype=like.dtype)
+                    for key, like in per_element(template).items()
+                }
                 self.flat_state(flat).update(zeros | per_group(template))
         return state_dict() | {PARAMETER_STATES: own}
 

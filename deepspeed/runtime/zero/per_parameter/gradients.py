@@ -5,7 +5,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,14 +15,13 @@ from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.comm.store_barrier import wait_for_all
-from deepspeed.runtime.backward_passes import in_backward, will_accumulate
+from deepspeed.runtime.backward_passes import current_node, in_backward, will_run
 from deepspeed.runtime.zero.access import parameter_classes, weights
-from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source
+from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source, of_rank_0
 from deepspeed.runtime.zero.hooks import layer_units
 from deepspeed.runtime.zero.hooks.leaf_gradients import is_filler
 from deepspeed.runtime.zero.per_parameter.gradient_stores import GradientStore
 from deepspeed.runtime.zero.per_parameter.layouts import shape_of
-from deepspeed.runtime.zero.sharding.working_set import broadcast_from_rank_0
 from deepspeed.runtime.zero.sharding.zero_parameter import has_shard
 from deepspeed.utils import groups, log_dist_once
 from deepspeed.utils.patching import Handles
@@ -35,10 +34,14 @@ class GradientWindow:
 
     Attributes:
         present: the parameters whose `.grad` is not None, the same on all ranks.
-        is_accumulating: a backward that trains is running.
+        is_accumulating: a backward that trains has reached the engine's outputs, and is still running.
+
+    Args:
+        divisor: gives the accumulation steps in a plain loss.backward(), which the engine has not divided, or else 1.
     """
 
-    def __init__(self, store: GradientStore, names: dict[nn.Parameter, str]) -> None:
+    def __init__(self, store: GradientStore, names: dict[nn.Parameter, str], divisor: Callable[[], int]) -> None:
+        self._find_divisor, self._divisor = divisor, 1
         self.store, self.layout, self.names = store, store.layout, names
         self.present: set[nn.Parameter] = set()
         self.is_accumulating = False
@@ -48,11 +51,18 @@ class GradientWindow:
         self._is_unsettled = self._is_reduced = self._is_unfinished = self._all_drop = False
         self._whole = [param for param in self.layout.places if not has_shard(param)]
         self._shown: list[nn.Parameter] = []
-        self._hooked = set(self.layout.places) if store.needs_hook() else self._in_leaves
-        self._handles = Handles(*(param.register_hook(functools.partial(self._before_accumulation, param))
-                                  for param in self._hooked))
+        self._hooked: set[nn.Parameter] = set()
+        self._handles = Handles()
+        self._hook(self.layout.places if store.needs_hook() else self._in_leaves)
         for param in self.layout.places:
             vars(param)["ds_gradients"] = self
+
+    def _hook(self, params: Iterable[nn.Parameter]) -> None:
+        """A hook takes time, so stage 3's usual loop has none."""
+        for param in params:
+            if param not in self._hooked and param.requires_grad:
+                self._hooked.add(param)
+                self._handles.add(param.register_hook(functools.partial(self._before_accumulation, param)))
 
     def remove(self) -> None:
         self.hide()
@@ -63,14 +73,26 @@ class GradientWindow:
 
     # What the engine and ZeRO report.
 
-    def _before_accumulation(self, param: nn.Parameter, grad: torch.Tensor | None) -> None:
+    def _before_accumulation(self, param: nn.Parameter, grad: torch.Tensor | None) -> torch.Tensor | None:
         # torch.autograd.grad runs a parameter's hooks too.
-        if grad is not None and (self.is_accumulating or will_accumulate(param)):
-            self.store.before_accumulation(param)
-            self.present.add(param)
-            self._is_unsettled = True
-            if param in self._in_leaves and not is_filler(grad):
-                self._used_in_leaves.add(param)
+        if grad is None or not will_run(current_node()):
+            return None
+        self._before_adding(param)
+        self.present.add(param)
+        self._is_unsettled = True
+        if param in self._in_leaves and not is_filler(grad):
+            self._used_in_leaves.add(param)
+        return None if (divisor := self.divisor()) == 1 else grad / divisor
+
+    def _before_adding(self, param: nn.Parameter) -> None:
+        if not self.is_accumulating:
+            # It is still that of the last backward. If this one ends the window, its epilogue catches up.
+            self.layout.zero.set_gradient_accumulation_boundary(False)
+        self.store.before_accumulation(param)
+
+    def divisor(self) -> int:
+        """Gradients are divided here, and not at the outputs, since a penalty's passes no output."""
+        return self._divisor if self.is_accumulating else self._find_divisor()
 
     def queued(self, param: nn.Parameter) -> None:
         self.present.add(param)
@@ -87,7 +109,9 @@ class GradientWindow:
 
     def before_backward(self) -> None:
         self.hide()
-        self.is_accumulating = True
+        self.is_accumulating, self._divisor = True, self._find_divisor()
+        if self._divisor > 1:
+            self._hook(self.layout.places)
         self.store.before_backward()
 
     def after_backward(self, ends_window: bool) -> None:
@@ -128,12 +152,15 @@ class GradientWindow:
         """Reduce at once the gradient of a use outside the module, unless autograd has more to do with it."""
         has_other_hooks = (len(param._backward_hooks or ()) > (param in self._hooked)
                            or len(param._post_accumulate_grad_hooks or ()) > 1)
-        if torch.is_grad_enabled() or has_other_hooks or not will_accumulate(param, accumulator):
+        if not will_run(accumulator):
             return False
-        self.store.before_accumulation(param)
+        if torch.is_grad_enabled() or has_other_hooks:
+            self._hook([param])
+            return False
+        self._before_adding(param)
         with weights.true_shape(param):
-            own = param.grad
-            param.grad = grad.clone(memory_format=torch.contiguous_format) if own is None else own.add_(grad)
+            own, grad = param.grad, (grad / self.divisor()).contiguous()
+            param.grad = grad if own is None else own.add_(grad)
         self._used_in_leaves.add(param)
         self.layout.zero.reduce_ready_partitions_and_remove_grads(param)
         return True
@@ -161,17 +188,19 @@ class GradientWindow:
         whole = whole.to(torch.promote_types(whole.dtype, torch.float32)).contiguous()
         count = dist.get_world_size(source.group)
         if (slices := groups._get_sequence_parallel_world_size()) > 1:
-            broadcast_from_rank_0(first := whole.clone(), source.group)
-            count //= slices if all_reduce_any([not torch.equal(first, whole)], source.group)[0] else 1
+            differs, = all_reduce_any([not torch.equal(of_rank_0(whole, source.group), whole)], source.group)
+            count //= slices if differs else 1
         dist.all_reduce(whole, group=source.group)
         self.write(param, whole.view(-1)[source.span or slice(None)] / count, replaces=True)
 
     def adopt(self, params: Iterable[nn.Parameter]) -> None:
         """A collective. Take over what is in `.grad` and has not passed ZeRO."""
-        for param in list(params):
-            if (grad := param.grad) is not None:
-                param.grad = None
-                self.assign(param, grad)
+        grads = {param: param.grad for param in params if param.grad is not None}
+        # All go first, or the first write would have ZeRO reduce the others, which lack the loss scale.
+        for param in grads:
+            param.grad = None
+        for param in list(grads):
+            self.assign(param, grads.pop(param))
 
     def drop(self, params: Iterable[nn.Parameter]) -> None:
         """A collective if some have a gradient that has been reduced."""
@@ -246,8 +275,8 @@ class Gradient(Source):
     def prepare(self, writes: bool) -> None:
         super().prepare(writes)
         zero = self._window.layout.zero
-        if getattr(self._param, "use_muon", False) and not (has_shard(self._param) or self._window.store.is_replicated
-                                                            or zero.cpu_offload):
+        if getattr(self._param, "use_muon",
+                   False) and not (has_shard(self._param) or self._window.store.is_replicated or zero.cpu_offload):
             raise RuntimeError(f"At ZeRO stages 1 and 2 the config's Muon replaces {self.name} with its update in "
                                "backward. Use gradient_clipping in the config, stage 3, or torch.optim.Muon.")
 

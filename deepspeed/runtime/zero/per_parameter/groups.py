@@ -27,6 +27,15 @@ class Groups:
     def is_hidden(self) -> bool:
         return self._hidden is not None
 
+    def every(self) -> list[dict]:
+        """The script's groups."""
+        return self.optimizer.param_groups if self._hidden is None else [group for group, _ in self._hidden[1]]
+
+    def others(self) -> dict[int, dict]:
+        """By position, those that ZeRO lacks. A scheduler moves their rates too."""
+        inner = set(map(id, self.inner))
+        return {at: group for at, group in enumerate(self.every()) if id(group) not in inner}
+
     def offer(self, is_wanted: Callable[[list[nn.Parameter]], bool]) -> None:
         """Leave only the wanted groups, for a ZeRO optimizer's constructor to take."""
         self.inner = [group for group in self.optimizer.param_groups if is_wanted(group["params"])]

@@ -103,13 +103,15 @@ class PartitionedGroups(Layout):
         super().__init__(zero)
         if hasattr(zero, "bf16_groups"):
             self.params, self.masters = zero.bf16_groups, zero.fp32_groups_flat_partition
-            self._partitions = zero.bf16_partitioned_groups
+            self._partitions, self._wholes = zero.bf16_partitioned_groups, zero.bf16_groups_flat
             offsets = [[0, *itertools.accumulate(param.numel() for param in group[:-1])] for group in self.params]
         else:
             self.params, self.masters = zero.round_robin_bit16_groups, zero.single_partition_of_fp32_groups
             self._partitions, offsets = zero.parallel_partitioned_bit16_groups, zero.round_robin_bit16_offsets
+            self._wholes = zero.bit16_groups_flat
         self.process_groups, self.places = zero.real_dp_process_group, {}
         self._sizes = [master.numel() for master in self.masters]
+        self._shapes = {param: param.shape for params in self.params for param in params}
         self._offsets: dict[nn.Parameter, tuple[int, int]] = {}
         for flat, (params, starts) in enumerate(zip(self.params, offsets, strict=True)):
             rank, size = dist.get_rank(self.process_groups[flat]), self._sizes[flat]
@@ -130,6 +132,15 @@ class PartitionedGroups(Layout):
     def weights(self, flat: int) -> torch.Tensor:
         """The part of the model's own weights that the buffer is a copy of."""
         return self._partitions[flat][dist.get_rank(self.process_groups[flat])].data
+
+    def replaced(self) -> list[tuple[nn.Parameter, torch.Tensor]]:
+        """The parameters whose `.data` the script has replaced, with the 1-D views that they should be."""
+        starts = [(whole.data_ptr(), whole.element_size()) for whole in self._wholes]
+        return [
+            (param, self._wholes[flat].data[offset:offset + param.numel()])
+            for param, (flat, offset) in self._offsets.items()
+            if param.data_ptr() != starts[flat][0] + offset * starts[flat][1] and param.shape == self._shapes[param]
+        ]
 
     def copy_back(self, flat: int) -> None:
         self.weights(flat).copy_(self.masters[flat].data)

@@ -18,7 +18,8 @@ from deepspeed.runtime.zero.per_parameter.layouts import shape_of
 KEY = "zero_optimization.elementwise_optimizer"
 
 # By where `step` is defined, so that a subclass with a step of its own is not taken for its base.
-_ELEMENTWISE = (*(f"torch.optim.{name}." for name in "sgd adam adamw adamax nadam radam rmsprop rprop adagrad adadelta "
+_ELEMENTWISE = (*(f"torch.optim.{name}."
+                  for name in "sgd adam adamw adamax nadam radam rmsprop rprop adagrad adadelta "
                   "asgd".split()), *(f"apex.optimizers.fused_{name}." for name in ("adam", "sgd", "adagrad")),
                 *(f"deepspeed.ops.{name}." for name in ("adam", "adagrad", "lion")),
                 *(f"deepspeed.runtime.{name}." for name in ("zero.muon", "zenflow", "reflow", "superoffload")),
@@ -83,7 +84,9 @@ def _trial(optimizer: Any, count: int) -> torch.Tensor:
             vars(trial)[key] = {} if "hooks" in key else value.clone() if torch.is_tensor(value) else copy.copy(
                 value) if isinstance(value, (list, dict, set)) else value
     shape, draws = [8] * len(shape_of(like)), torch.Generator().manual_seed(0)
-    params = [nn.Parameter(torch.randn(shape, generator=draws, device="cpu").float().to(like.device)) for _ in range(2)]
+    params = [
+        nn.Parameter(torch.randn(shape, generator=draws, device="cpu").float().to(like.device)) for _ in range(2)
+    ]
     settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
     # A warm-up starts at a rate of 0.
     settings.update({"lr": settings["initial_lr"]} if "initial_lr" in settings else {})

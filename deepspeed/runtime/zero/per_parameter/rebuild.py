@@ -75,7 +75,8 @@ def rebuild(support: "PerParameter", held: set[nn.Parameter]) -> None:
 def _moved(param: nn.Parameter, piece: torch.Tensor, old: Layout, new: Layout) -> torch.Tensor:
     if old.key(param) == new.key(param):
         return piece
-    return joined(piece, old.places[param].span, shape_of(param), new.process_group(param)).view(-1)[new.places[param].span]
+    return joined(piece, old.places[param].span, shape_of(param),
+                  new.process_group(param)).view(-1)[new.places[param].span]
 
 
 def _let_go(param: Any) -> None:

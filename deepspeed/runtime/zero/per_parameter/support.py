@@ -4,7 +4,9 @@
 """What the engine and ZeRO's optimizers call, so that the script's optimizer behaves as in plain PyTorch."""
 
 import functools
+import inspect
 import logging
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
@@ -14,12 +16,12 @@ import torch
 from torch import nn
 
 from deepspeed import comm as dist
-from deepspeed.checkpoint import universal_states
+from deepspeed.checkpoint.universal_states import OTHER_GROUPS, PARAMETER_STATES, load_parameter_states
 from deepspeed.comm.store_barrier import wait_for_all
 from deepspeed.runtime.rollback import undo_on_failure
 from deepspeed.runtime.utils import is_optimized_parameter
-from deepspeed.runtime.zero.access import parameter_classes
 from deepspeed.runtime.zero.per_parameter import gradient_stores, layouts, rebuild
+from deepspeed.runtime.zero.per_parameter.edited_weights import EditedWeights
 from deepspeed.runtime.zero.per_parameter.flat_steps import FlatSteps
 from deepspeed.runtime.zero.per_parameter.gradients import GradientWindow
 from deepspeed.runtime.zero.per_parameter.groups import Groups
@@ -47,10 +49,13 @@ class PerParameter:
     layout: layouts.Layout
     gradients: GradientWindow
     steps: Steps
+    # Stage 3 sees each write as it happens.
+    edits: EditedWeights | None = None
 
     def __init__(self, engine: "DeepSpeedEngine", optimizer: Any) -> None:
         self.optimizer, self.groups, self.names = optimizer, Groups(optimizer), engine.param_names
         self.stage, self._unsupported = int(engine.zero_optimization_stage()), _unsupported_feature(engine)
+        self._plain_divisor = functools.partial(_plain_divisor, weakref.ref(engine))
         self._used: set[nn.Parameter] = set()
         self._patches, self._is_retired, self._was_replaced = Handles(), False, False
         self.waiting_state: dict[nn.Parameter, dict] = {}
@@ -82,7 +87,8 @@ class PerParameter:
             for key in [key for key in state if torch.is_tensor(key) and key not in params]:
                 del state[key]
         # Stage 3's checkpoints have always had the groups in which all is frozen.
-        self.groups.offer(lambda params: any(map(is_optimized_parameter, params)) if self.stage in (1, 2) else bool(params))
+        self.groups.offer(lambda params: any(map(is_optimized_parameter, params))
+                          if self.stage in (1, 2) else bool(params))
 
     def attach(self, zero: Any) -> None:
         """A collective. `zero` is the engine's optimizer, which may be none of ZeRO's."""
@@ -123,13 +129,14 @@ class PerParameter:
         else:
             self.layout, store = layouts.PartitionedGroups(zero), gradient_stores.Stage12Gradients
             store = gradient_stores.ReplicatedGradients if hasattr(zero, "bf16_groups") else store
-        self.gradients = GradientWindow(store(self.layout), self.names)
+            self.edits = EditedWeights(self.layout)
+        self.gradients = GradientWindow(store(self.layout), self.names, self._plain_divisor)
         self._choose_steps(self.kind)
         carried |= {param: CarriedState(entries) for param, entries in self.waiting_state.items() if entries}
         self.steps.put_in(carried)
         self.waiting_state.clear()
-        self.waiting_state.update((param, one.entries) for param, one in carried.items()
-                                  if one.span is None and one.owner is None)
+        self.waiting_state.update(
+            (param, one.entries) for param, one in carried.items() if one.span is None and one.owner is None)
         self.groups.show()
         self.members = self.groups.members()
         self._frozen = [param for param in self.every_parameter() if param not in self.layout.places]
@@ -137,7 +144,7 @@ class PerParameter:
 
     def _choose_steps(self, kind: Kind) -> None:
         self.kind = kind
-        self.steps = (WholeSteps(self.layout, self.names) if kind is Kind.WHOLE_TENSORS else FlatSteps(
+        self.steps = (WholeSteps(self.layout, self.names, self.groups) if kind is Kind.WHOLE_TENSORS else FlatSteps(
             self.layout, self.names, is_quantized=kind is Kind.QUANTIZED))
         self._wrap_state()
 
@@ -169,12 +176,25 @@ class PerParameter:
             with torch._C.DisableTorchFunctionSubclass():
                 if self.groups.members() == self.members and not any(map(is_optimized_parameter, self._frozen)):
                     return
-            held = [param for param in self.every_parameter() if param in self.layout.places or is_optimized_parameter(param)]
+            held = [
+                param for param in self.every_parameter()
+                if param in self.layout.places or is_optimized_parameter(param)
+            ]
         elif self.groups.members() == self.members and set(held) == self.layout.places.keys():
             return
         wait_for_all("optimizer groups", self.zero.dp_process_group, "A change to the optimizer's parameters",
                      "Add groups and unfreeze parameters alike on every rank.")
+        self.keep_edits()
         rebuild.rebuild(self, set(held))
+
+    def keep_edits(self) -> None:
+        if self.edits is not None and not self._is_retired:
+            self.edits.carry_over()
+
+    def weights_were_written(self) -> None:
+        """By ZeRO or by a load, which have seen to the fp32 copy."""
+        if self.edits is not None:
+            self.edits.note()
 
     def hold_as_saved(self, shapes: list[dict] | None) -> None:
         """Before a load: the run that saved may have unfrozen parameters that are frozen now, or frozen others."""
@@ -234,12 +254,14 @@ class PerParameter:
     def step(self, method: Callable, *args: object, **kwargs: object) -> Any:
         self.check_can_train()
         self.follow_changes()
+        self.keep_edits()
         with self.groups.hidden():
             self._used = self.gradients.before_step()
             try:
                 return method(*args, **kwargs)
             finally:
                 self.gradients.after_step()
+                self.weights_were_written()
 
     def is_usual(self, flat: int) -> bool:
         return self.steps.is_usual(flat, self._used)
@@ -254,21 +276,33 @@ class PerParameter:
 
     def state_dict(self, method: Callable) -> dict:
         self.check_is_current()
-        return self.on_flat_groups(method) if self.groups.is_hidden() else self.steps.save(
-            functools.partial(self.on_flat_groups, method))
+        self.keep_edits()
+        return self._save(functools.partial(self.on_flat_groups, method))
 
-    def load_state_dict(self, method: Callable, state_dict_list: list | None, *args: object, **kwargs: Any) -> None:
+    def _save(self, state_dict: Callable[[], dict]) -> dict:
+        others = {
+            at: {
+                key: value
+                for key, value in group.items() if key != "params"
+            }
+            for at, group in self.groups.others().items()
+        }
+        return self.steps.save(state_dict) | ({OTHER_GROUPS: others} if others else {})
+
+    def load_state_dict(self, method: Callable, *args: object, **kwargs: object) -> None:
         self.check_is_current()
-        folder, own = kwargs.get("checkpoint_folder"), None
-        if state_dict_list and not folder:
-            own = state_dict_list[min(dist.get_rank(self.zero.dp_process_group), len(state_dict_list) - 1)]
-        if not kwargs.get("load_optimizer_states", True):
-            return self.on_flat_groups(method, state_dict_list, *args, **kwargs)
-        saved = universal_states.load_parameter_states(folder) if folder else own and own.get(
-            universal_states.PARAMETER_STATES)
-        self._load(saved, method, state_dict_list, *args, **kwargs)
+        given = inspect.signature(method).bind(*args, **kwargs).arguments
+        if not given.get("load_optimizer_states", True):
+            return self.on_flat_groups(method, *args, **kwargs)
+        if folder := given.get("checkpoint_folder"):
+            saved = load_parameter_states(folder)
+        else:
+            of_ranks = given["state_dict_list"]
+            saved = of_ranks[min(dist.get_rank(self.zero.dp_process_group), len(of_ranks) - 1)]
+        self._load(saved, method, *args, **kwargs)
 
-    def _load(self, saved: dict | None, method: Callable, *args: object, **kwargs: object) -> None:
+    def _load(self, state_dict: dict, method: Callable, *args: object, **kwargs: object) -> None:
+        saved = state_dict.get(PARAMETER_STATES)
         is_whole = saved is not None and all(isinstance(entry, list) for entry in saved.values())
         if is_whole and self.kind is not Kind.WHOLE_TENSORS:
             raise ZeRORuntimeException(f'This optimizer state is for whole tensors. Set "{KEY}" to false.')
@@ -285,6 +319,8 @@ class PerParameter:
                 self._choose_steps(Kind.ELEMENTWISE)
             self._wrap_state()
             self.steps.load(saved or {})
+        for at, group in self.groups.others().items():
+            group.update(state_dict.get(OTHER_GROUPS, {}).get(at, {}))
 
     # In place of the methods of the script's own optimizer.
 
@@ -296,12 +332,12 @@ class PerParameter:
             return method(*args)
 
     def _own_state_dict(self, method: Callable) -> dict:
-        return method() if self.groups.is_hidden() else self.steps.save(functools.partial(self._with_buffers, method))
+        return method() if self.groups.is_hidden() else self._save(functools.partial(self._with_buffers, method))
 
     def _load_own_state_dict(self, method: Callable, state_dict: dict) -> None:
         if self.groups.is_hidden():
             return method(state_dict)
-        self._load(state_dict.get(universal_states.PARAMETER_STATES), self._with_buffers, method, state_dict)
+        self._load(state_dict, self._with_buffers, method, state_dict)
 
     def _before_own_step(self, stack: ExitStack) -> None:
         if self.groups.is_hidden():
@@ -312,6 +348,10 @@ class PerParameter:
         stack.enter_context(self.groups.hidden())
         for group in self.groups.inner:
             stack.enter_context(Patch(group, params=[]))
+
+
+def _plain_divisor(engine: "weakref.ref[DeepSpeedEngine]") -> int:
+    return 1 if (alive := engine()) is None else alive._divisor_of_backward()
 
 
 def _earlier_holders(optimizer: Any) -> set[PerParameter]:

@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_map_only
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.checkpoint.universal_states import PARAMETER_STATES, per_element
+from deepspeed.checkpoint.universal_states import PARAMETER_STATES, per_element, per_group
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.comm.store_barrier import wait_for_all
 from deepspeed.runtime.zero.access.parameter_classes import values_of
 from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source
-from deepspeed.runtime.zero.per_parameter.groups import stepping
+from deepspeed.runtime.zero.per_parameter.groups import Groups, stepping
 from deepspeed.runtime.zero.per_parameter.layouts import Layout, length, shape_of
 from deepspeed.runtime.zero.per_parameter.optimizer_kinds import parts_of
 from deepspeed.runtime.zero.per_parameter.steps import CarriedState, Steps
@@ -37,8 +37,9 @@ class WholeSteps(Steps):
         stand_ins: what the optimizer is given for this rank's. They are empty between steps.
     """
 
-    def __init__(self, layout: Layout, names: dict[nn.Parameter, str]) -> None:
+    def __init__(self, layout: Layout, names: dict[nn.Parameter, str], groups: Groups) -> None:
         super().__init__(layout, names)
+        self._groups = groups
         self.owners: dict[nn.Parameter, int] = {}
         self.stand_ins: dict[nn.Parameter, nn.Parameter] = {}
         loads = {group: [0] * dist.get_world_size(group) for group in layout.process_groups}
@@ -74,13 +75,13 @@ class WholeSteps(Steps):
 
     def _step_all(self, used: set[nn.Parameter]) -> None:
         layout, optimizer = self.layout, self.layout.zero.optimizer
-        given: list[tuple[dict, list]] = [(group, []) for group in optimizer.param_groups]
+        given: dict[int, tuple[dict, list]] = {id(group): (group, []) for group in self._groups.every()}
         for param, place in layout.places.items():
             if param in used and param in self.stand_ins:
-                given[layout.group_index(place.flat)][1].append(self.stand_ins[param])
+                given[id(self._group(place.flat))][1].append(self.stand_ins[param])
         error = None
         try:
-            with stepping(optimizer, given):
+            with stepping(optimizer, list(given.values())):
                 optimizer.step()
         except Exception as raised:
             error = raised
@@ -220,9 +221,12 @@ class _State(MutableMapping):
     def _entries(self) -> dict:
         self._meet()
         own = {key: value for state in self.held() for key, value in state.items()}
-        outline = _on("cpu", own | _on("meta", per_element(own)))
+        outline = _on("cpu", per_group(own)) | _on("meta", per_element(own))
         outline = _from_rank(outline, self._steps.owners[self._param], self.group)
-        return outline | own | {key: ShardedTensor(_Entry(self, key, like)) for key, like in per_element(outline).items()}
+        return outline | own | {
+            key: ShardedTensor(_Entry(self, key, like))
+            for key, like in per_element(outline).items()
+        }
 
     def __getitem__(self, key: str) -> Any:
         return self._entries()[key]

@@ -223,13 +223,19 @@ class TestEdits(DistributedTest):
 
 class TestForward(DistributedTest):
 
-    def test_without_an_engine_says_what_to_do(self):
+    def test_without_an_engine_a_kernel_that_reads_memory_is_explained(self):
+        model = sharded()
+        model.lm_head.forward = lambda hidden: hidden / model.lm_head.weight.untyped_storage().nbytes()**-1
+        with pytest.raises(ZeroDivisionError, match="^This model's parameters are sharded.*deepspeed.initialize"):
+            model(**random_batch(0))
+
+    def test_without_an_engine_each_operation_gathers(self):
         model, batch = sharded(), random_batch(0)
         want = tiny_model().to(device())(**batch).loss
         for _ in range(2):
             for part in (model, copy.deepcopy(model)):
-                with pytest.raises(RuntimeError, match="^This model's parameters are sharded.*deepspeed.initialize"):
-                    part(**batch)
+                torch.testing.assert_close(part(**batch).loss, want)
+                assert not any(param.numel() for param in part.parameters())
             with zero.GatheredParameters(model.parameters()), torch.no_grad():
                 torch.testing.assert_close(model(**batch).loss, want)
             engine = deepspeed.initialize(model=model, config=engine_config())[0]
