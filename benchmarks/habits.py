@@ -104,7 +104,7 @@ def main() -> None:
     print_header("Layers, hidden size, tokens", "Loop", "Step time", "Peak memory")
     for shape in map(tuple, options.shape or SHAPES):
         if options.against:
-            tables = [{
+            tables: list[dict[str, tuple]] = [{
                 "": (options.against.resolve(), *LOOPS[name]),
                 name: (FORK, *LOOPS[name])
             } for name in options.loop or LOOPS]

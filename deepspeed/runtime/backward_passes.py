@@ -25,7 +25,7 @@ def current_node() -> Any:
 
 def will_run(node: Any) -> bool:
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         # torch refuses the question for a leaf that is an input of torch.autograd.grad, whose node does not run.
         return False

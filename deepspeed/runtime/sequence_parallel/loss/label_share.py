@@ -4,6 +4,7 @@
 """Counts the tokens that have labels. A step without any has a loss of 0, which looks like no fault."""
 
 import logging
+from typing import Any
 
 import torch
 
@@ -31,7 +32,7 @@ class LabelShare:
         labels = inputs["shift_labels"] if inputs.get("shift_labels") is not None else inputs.get("labels")
         if not torch.is_tensor(labels) or labels.shape != tokens_of(inputs).shape[:2]:
             return
-        mask = inputs.get("attention_mask") if context is None else context.attention_mask
+        mask: Any = inputs.get("attention_mask") if context is None else context.attention_mask
         slices = 1 if context is None else context.group.size()
         labelled = (labels != IGNORE_INDEX).sum().float()
         is_by_token = torch.is_tensor(mask) and mask.ndim == 2

@@ -10,6 +10,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import new_class
 from typing import Any
 
 import torch
@@ -39,25 +40,28 @@ class ShowsGradient:
 
     @property
     def grad(self) -> torch.Tensor | None:
-        window = vars(self).get("ds_gradients")
-        if window is not None and window.is_shown() and not callers.means_placeholder(sys._getframe(1)):
+        if not callers.means_placeholder(sys._getframe(1)) and (window := _window(self)):
             return window.of(self)
         with _plain_calls():
             return _GRAD.__get__(self)
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        window = vars(self).get("ds_gradients")
-        if window is not None and window.is_shown() and not callers.means_placeholder(sys._getframe(1)):
+        if not callers.means_placeholder(sys._getframe(1)) and (window := _window(self)):
             return window.assign(self, value)
         with _plain_calls():
             _GRAD.__set__(self, value)
 
     @grad.deleter
     def grad(self) -> None:
-        if (window := vars(self).get("ds_gradients")) is not None and window.is_shown():
+        if window := _window(self):
             window.assign(self, None)
         self.grad = None
+
+
+def _window(param: object) -> Any:
+    window = vars(param).get("ds_gradients")
+    return window if window is not None and window.is_shown() else None
 
 
 class GathersOnUse(ShowsGradient):
@@ -155,10 +159,11 @@ def _subclass(behaviour: type, plain: type) -> type:
     if not issubclass(plain, nn.Parameter) or any(own_ways[:plain.__mro__.index(nn.Parameter)]):
         return plain
     # Libraries know parameters by their class's name.
-    return type(plain)(plain.__name__, (behaviour, plain), {"plain_class": plain, "__module__": plain.__module__})
+    return new_class(plain.__name__, (behaviour, plain),
+                     exec_body=lambda body: body.update(plain_class=plain, __module__=plain.__module__))
 
 
-def plain_class(param: torch.Tensor) -> type:
+def plain_class(param: torch.Tensor) -> Any:
     return getattr(type(param), "plain_class", type(param))
 
 
@@ -186,5 +191,6 @@ def release(param: Any) -> None:
     if "ds_stays_plain" in attributes or "weight_quantized" in attributes or param.ds_active_sub_modules:
         return
     if shards.is_available(param) and shards.is_gathered_by_user(param):
-        return show_gradient(param)
-    param.__class__ = _subclass(GathersOnUse, plain_class(param))
+        show_gradient(param)
+    elif not isinstance(param, GathersOnUse):
+        param.__class__ = _subclass(GathersOnUse, plain_class(param))

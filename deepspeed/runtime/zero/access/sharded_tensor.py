@@ -133,7 +133,7 @@ class ShardedTensor(torch.Tensor):
     def shape(self) -> Any:  # type: ignore[override]
         return ReleasedShape(self.meta.shape) if self._looks_empty() else self.meta.shape
 
-    def size(self, dim: int | None = None) -> Any:  # type: ignore[override]
+    def size(self, dim: int | None = None) -> Any:
         shape = ReleasedShape(self.meta.shape) if self._looks_empty() else self.meta.shape
         return shape if dim is None else shape[dim]
 
@@ -162,11 +162,12 @@ class ShardedTensor(torch.Tensor):
     def __deepcopy__(self, memo: dict) -> torch.Tensor:
         return self._gathered().clone()
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"ShardedTensor({self.source.name}, shape={tuple(self.meta.shape)}, dtype={self.dtype})"
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+            cls, func: Any, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, func._opname
         # Under inference_mode, composite operations arrive as they are.
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:

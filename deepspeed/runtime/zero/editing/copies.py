@@ -6,6 +6,7 @@
 import copy
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import nn
@@ -32,7 +33,7 @@ def copy_parameter(param: ZeroParameter, memo: dict) -> nn.Parameter:
             return plain_class(param).__deepcopy__(param, memo)
         # It has the shape, and the memory of one element.
         spec = torch.empty((), dtype=param.dtype, device=param.device).expand(param.ds_shape)
-        clone = torch.Tensor._make_subclass(plain_class(param), spec, param.requires_grad)
+        clone: Any = torch.Tensor._make_subclass(plain_class(param), spec, param.requires_grad)
         is_local = shards.is_in_memory(param) and param.ds_zero_param_process_group is None
         inherited = {key: value for key, value in vars(param).items() if key in _INHERITED}
         vars(clone).update(inherited, ds_is_rank_local=is_local and not working_set.manages(param))

@@ -6,6 +6,7 @@
 from deepspeed.accelerator import get_accelerator
 from deepspeed.runtime.torch_autocast import has_comm_dtype
 from deepspeed.runtime.zero.access import parameter_classes
+from deepspeed.runtime.zero.hooks.own_work import on_placeholders
 from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 
@@ -13,6 +14,7 @@ from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 _SMALL = 2**17
 
 
+@on_placeholders
 def gather(params: list[ZeroParameter]) -> None:
     """A collective. Gathers `params`, with the norms and biases in one all-gather and not in one each."""
     # The joint gather would read a stale secondary copy, or round to autocast's dtype.
