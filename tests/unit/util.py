@@ -68,7 +68,7 @@ class TensorsMade(TorchDispatchMode):
         self.made = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
+        if any(kind is not torch.Tensor and not issubclass(kind, torch.nn.Parameter) for kind in types):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         if not func.is_view:

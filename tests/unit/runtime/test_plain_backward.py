@@ -5,6 +5,7 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -64,6 +65,11 @@ class TestPlainBackward(DistributedTest):
     @pytest.mark.parametrize("backward", [torch.Tensor.backward, None], ids=["plain", "the engine's"])
     def test_outputs_that_share_a_node(self, backward, stage):
         self.check(Halves, stage, from_halves, backward)
+
+    @pytest.mark.parametrize("make, loss_of", [(tiny_model, with_penalties), (Halves, from_halves)])
+    def test_an_engine_with_a_step_of_its_own_divides_at_its_outputs(self, make, loss_of):
+        with mock.patch("deepspeed.runtime.zero.per_parameter.support._unsupported_feature", lambda _: "ZenFlow"):
+            self.check(make, 2, loss_of)
 
     def test_an_unused_output_beside_a_used_one(self):
         self.check(Halves, 2, lambda model, batch: model(**batch)["score"])

@@ -53,7 +53,7 @@ def test_a_trainers_config_as_windows_saves_it(tmp_path):
 
 @pytest.mark.parametrize("config, arguments, message", [
     ("{", [], "does not parse, at line 1"),
-    ("\n", [], "has no settings"),
+    ("\n", [], "is empty"),
     ({}, [], "has no settings"),
     (dict(zero_optimization=dict(stage="auto")), [], '"auto" for zero_optimization.stage'),
     (dict(zero_optimization=dict(stage=7)), [], "stage"),

@@ -40,7 +40,7 @@ finally:
 
 @pytest.mark.multigpu
 @pytest.mark.parametrize("loss, code, result", [("right", 0, "exact"), ("counts-ranks", 1, "mismatch"),
-                                                ("edits-a-placeholder", 1, "mismatch")])
+                                                ("edits-a-placeholder", 0, "exact")])
 def test_a_loss_of_the_scripts_own(tmp_path, monkeypatch, capsys, loss, code, result):
     monkeypatch.chdir(tmp_path)
     tiny_model(attention_dropout=0.5).save_pretrained("model")

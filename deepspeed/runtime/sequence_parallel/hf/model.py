@@ -189,6 +189,8 @@ class SequenceParallelModel:
         names = self._names_of(part, forward) if args else []
         inputs = {**dict(zip(names, args, strict=False)), **kwargs}
         if self._whole is not None:
+            # The labels of a whole batch never reach a slice.
+            self._count_labels(None, inputs, None)
             return self._whole(part, forward, args, kwargs, inputs)
         if len(args) > len(names) or tokens_of(inputs) is None:
             # A subclass with arguments of its own leaves the work to its backbone, which cannot shift labels.
@@ -296,11 +298,18 @@ class SequenceParallelModel:
     @torch.compiler.disable
     def _begin(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | None) -> None:
         self.memory.allow_tiled_layers(context, inputs, is_on_all_ranks=weight is not None or self._whole is not None)
-        if self.label_share is not None and torch.is_grad_enabled():
-            self.label_share.count(context, inputs)
+        self._count_labels(context, inputs, weight)
         if self.throughput is not None and torch.is_grad_enabled():
-            dealt = None if self._whole is None else self._whole.run.round
-            self.throughput.count(self._path, context, inputs, 0.0 if dealt and dealt.is_filler else weight)
+            self.throughput.count(self._path, context, inputs, self._weight_unless_filler(weight))
+
+    @torch.compiler.disable
+    def _count_labels(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | None) -> None:
+        if self.label_share is not None and torch.is_grad_enabled():
+            self.label_share.count(context, inputs, self._weight_unless_filler(weight))
+
+    def _weight_unless_filler(self, weight: torch.Tensor | None) -> torch.Tensor | float | None:
+        dealt = None if self._whole is None else self._whole.run.round
+        return 0.0 if dealt and dealt.is_filler else weight
 
     @torch.compiler.disable
     def _make_loss(self, part: "PreTrainedModel", inputs: dict, context: SequenceContext) -> ModelLoss:

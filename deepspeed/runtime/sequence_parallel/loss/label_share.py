@@ -25,34 +25,38 @@ class LabelShare:
     def __init__(self) -> None:
         self._forwards: list[torch.Tensor] = []
         self._steps: list[torch.Tensor] = []
-        self._count = 0
+        self._count, self._labelled, self._tokens = 0, 0.0, 0.0
 
-    def count(self, context: SequenceContext | None, inputs: dict) -> None:
-        """One training forward, of this rank's slice."""
+    def count(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | float | None) -> None:
+        """One training forward, of a slice or a whole batch. A `weight` of 0 marks a filler, or a batch without labels."""
         labels = inputs["shift_labels"] if inputs.get("shift_labels") is not None else inputs.get("labels")
-        if not torch.is_tensor(labels) or labels.shape != tokens_of(inputs).shape[:2]:
+        if not torch.is_tensor(labels) or labels.shape != getattr(tokens_of(inputs), "shape", ())[:2]:
             return
         mask: Any = inputs.get("attention_mask") if context is None else context.attention_mask
-        slices = 1 if context is None else context.group.size()
+        slices = 1 if context is None or context.group is None else context.group.size()
         labelled = (labels != IGNORE_INDEX).sum().float()
         is_by_token = torch.is_tensor(mask) and mask.ndim == 2
         tokens = (mask != 0).sum().to(labelled, non_blocking=True) / slices if is_by_token else labels.numel()
-        self._forwards.append(torch.stack((labelled, torch.zeros_like(labelled) + tokens)))
+        counts = torch.stack((labelled, torch.zeros_like(labelled) + tokens))
+        counts = counts if weight is None else counts * (weight != 0)
+        self._forwards.append(torch.nn.functional.pad(counts, (0, 1), value=1))
 
-    def after_step(self, step: int, must_look: bool) -> float | None:
-        """The share since the last look if this is one, which is a collective over all ranks."""
-        zeros = torch.zeros(2, device=get_accelerator().current_device_name())
+    def after_step(self, step: int, is_report: bool) -> float | None:
+        """At a look, which is a collective over all ranks, the share since the last report."""
+        zeros = torch.zeros(3, device=get_accelerator().current_device_name())
         self._steps.append(sum((counts.to(zeros, non_blocking=True) for counts in self._forwards), zeros))
         self._forwards, self._count = [], self._count + 1
-        if not must_look and self._count & (self._count - 1) and self._count % _LONGEST_GAP:
+        if not is_report and self._count & (self._count - 1) and self._count % _LONGEST_GAP:
             return None
         dist.all_reduce(counts := torch.stack(self._steps))
-        self._steps, (labelled, tokens) = [], counts.cpu().unbind(1)
-        if not tokens.any():
+        self._steps, (labelled, tokens, forwards) = [], counts.cpu().unbind(1)
+        if not forwards.any():
             return None
-        share = float(labelled.sum() / tokens.sum())
+        totals = self._labelled + float(labelled.sum()), self._tokens + float(tokens.sum())
+        self._labelled, self._tokens = (0.0, 0.0) if is_report else totals
+        share = totals[0] / max(totals[1], 1)
         log_dist(f"step={step} {share:.1%} of the tokens have labels.", ranks=[0])
-        if ((labelled == 0) & (tokens > 0)).any():
+        if ((labelled == 0) & (forwards > 0)).any():
             log_dist_once(
                 f"A whole optimizer step had no labels: every one was {IGNORE_INDEX}. Its loss is 0, and it taught "
                 "the model nothing. Check the chat template and the masking of prompts, and that truncation leaves "

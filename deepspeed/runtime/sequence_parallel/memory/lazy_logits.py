@@ -21,6 +21,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from deepspeed import comm as dist
+from deepspeed.runtime.zero.access.parameter_classes import plain_class
 from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.utils import log_dist_once
@@ -180,7 +181,7 @@ def _forward(head: nn.Module, tile_tokens: int | None, made: weakref.WeakSet, fo
         return gather_once.call(head.modules(), functools.partial(forward, **kwargs), args)
     # A GPU needs many tokens to make up for each tile's pass over the weight and its gradient.
     size = tile_tokens or (128 if args[0].device.type == "cpu" else 2048)
-    is_linear = getattr(forward, "__func__", None) is nn.Linear.forward and type(
+    is_linear = getattr(forward, "__func__", None) is nn.Linear.forward and plain_class(
         head._parameters.get("weight")) is nn.Parameter
     function = functools.partial(linear, cast(nn.Linear, head)) if is_linear else forward
     call = TiledCall(head, function, args[0], dim=1, size=size)

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils._pytree import tree_map_only
 
 from deepspeed.runtime.zero.access import callers, weights
-from deepspeed.runtime.zero.access.sharded_tensor import ReleasedShape, ShardedTensor, of_rank_0
+from deepspeed.runtime.zero.access.sharded_tensor import ReleasedShape, ShardedTensor
 from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.sharding.torch_calls import Access, access_of, name_of, tensors_in
 
@@ -90,7 +90,7 @@ def _call(func: Callable, types: tuple, args: tuple, kwargs: dict) -> Any:
     if name == "data.__set__" and isinstance(first, GathersOnUse):
         return _set_data(*args)
     if name in ("data.__get__", "detach") and isinstance(first, GathersOnUse):
-        return ShardedTensor(weights.Weights(args[0]))
+        return weights.alias_of(args[0])
     if name in ("numpy", "tolist", "contiguous") and isinstance(first, GathersOnUse):
         return getattr(values_of(first), name)(*args[1:], **kwargs)
     values = {id(tensor): values_of(tensor) for tensor in tensors_in((*args, *kwargs.values()))}
@@ -132,13 +132,15 @@ def _shape(func: Callable, name: str, args: tuple, kwargs: dict, exact: bool) ->
 
 def _set_data(param: Any, value: torch.Tensor) -> None:
     source = weights.Weights(param)
-    if isinstance(value, ShardedTensor) and value.source.key == source.key and value.is_all_of_source():
+    if isinstance(value, ShardedTensor) and value.stands_for(source):
         return
     value = values_of(value).detach()
     shape = value.meta.shape if isinstance(value, ShardedTensor) else value.shape
     if shape == param.ds_shape:
         source.prepare(writes=True)
-        source.store(of_rank_0(value.to(source.dtype), source.group))
+        whole = source.agree(value.to(source.dtype))
+        weights.keep_for_aliases(param)
+        source.store(whole)
         value = param.data.to(value.device, value.dtype)
     elif shape.numel():
         raise RuntimeError(
@@ -163,7 +165,7 @@ def _subclass(behaviour: type, plain: type) -> type:
                      exec_body=lambda body: body.update(plain_class=plain, __module__=plain.__module__))
 
 
-def plain_class(param: torch.Tensor) -> Any:
+def plain_class(param: object) -> Any:
     return getattr(type(param), "plain_class", type(param))
 
 

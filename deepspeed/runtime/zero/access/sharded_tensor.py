@@ -7,82 +7,18 @@ Views of it, and what autograd saves of it, hold none either. So only the operan
 """
 
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.distributed import ProcessGroup
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from deepspeed import comm as dist
-from deepspeed.accelerator import get_accelerator
-from deepspeed.comm.store_barrier import wait_for_all
 from deepspeed.runtime.zero.access import callers
-from deepspeed.runtime.zero.sharding.working_set import broadcast_from_rank_0
+from deepspeed.runtime.zero.access.source import Source, joined, of_rank_0
 
 aten = torch.ops.aten
 _ALSO_POINTWISE = (aten.copy_.default, aten.zero_.default, aten.fill_.Scalar, aten.fill_.Tensor)
-
-
-class Source:
-    """Where the values of a ShardedTensor are. All but `prepare` and `whole` need no communication.
-
-    Attributes:
-        name: what it is, for errors.
-        key: tells it from other sources, alike on all ranks.
-        span: this rank's elements of the flattened tensor, or None if only `whole` and `store` reach them.
-        layout: sources with equal ones have the same span on every rank.
-    """
-    name: str
-    key: str
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device
-    group: ProcessGroup
-    span: slice | None = None
-    layout: Hashable = None
-    hint = "It is sharded, so every rank must make the same call."
-
-    def prepare(self, writes: bool) -> None:
-        """Before each operation. Raises RuntimeError if the other ranks do not come."""
-        wait_for_all(self.key, self.group, f"A use of {self.name}", self.hint)
-
-    def looks_empty(self) -> bool:
-        """Whether numel() is to be 0, as scripts expect of a released parameter."""
-        return False
-
-    def read(self) -> torch.Tensor:
-        """The elements of `span`, in the dtype and on the device where they are kept. It may be a view."""
-        raise NotImplementedError
-
-    def write(self, piece: torch.Tensor) -> None:
-        raise NotImplementedError
-
-    def whole(self) -> torch.Tensor:
-        """A collective. A contiguous tensor of all values."""
-        assert self.span is not None
-        return joined(self.read().to(self.dtype), self.span, self.shape, self.group).to(self.device)
-
-    def store(self, whole: torch.Tensor) -> None:
-        """Keep this rank's part of `whole`. Elements that it leaves as they were keep their precision."""
-        old = self.read()
-        new = whole.reshape(-1)[self.span or slice(None)].to(old.device)
-        self.write(torch.where(new == old.to(new.dtype), old, new.to(old.dtype)))
-
-
-def joined(piece: torch.Tensor, span: slice, shape: torch.Size, group: ProcessGroup) -> torch.Tensor:
-    """A collective. The tensor of which each rank passes the elements `span`, on the accelerator."""
-    whole = torch.zeros(shape.numel(), dtype=piece.dtype, device=get_accelerator().current_device_name())
-    whole[span] = piece
-    dist.all_reduce(whole, group=group)
-    return whole.view(shape)
-
-
-def of_rank_0(tensor: torch.Tensor, group: ProcessGroup) -> torch.Tensor:
-    """A collective. Its values are the ones that are written, since ranks may have drawn different random numbers."""
-    tensor = tensor.detach().to(get_accelerator().current_device_name()).clone(memory_format=torch.contiguous_format)
-    broadcast_from_rank_0(tensor, group)
-    return tensor
 
 
 class ReleasedShape(tuple):
@@ -105,7 +41,7 @@ class ReleasedShape(tuple):
 
 class ShardedTensor(torch.Tensor):
     """The values of `source`, or a view of them. Every operation on it is a collective."""
-    source: Source
+    _source: Source
     # A tensor on the meta device with the same strides and offset.
     meta: torch.Tensor
 
@@ -120,8 +56,24 @@ class ShardedTensor(torch.Tensor):
                                                        meta.storage_offset(),
                                                        dtype=meta.dtype,
                                                        device=source.device)
-        self.source, self.meta = source, meta
+        self._source, self.meta = source, meta
         return self
+
+    @property
+    def source(self) -> Source:
+        return self._source.kept or self._source
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        if not (isinstance(values, ShardedTensor) and values.stands_for(self.source)):
+            self.detach().copy_(values.detach())
+
+    def stands_for(self, source: Source) -> bool:
+        return self.source.identity() == source.identity() and self.is_all_of_source()
 
     def is_all_of_source(self) -> bool:
         return self.meta.shape == self.source.shape and self.meta.is_contiguous()
@@ -196,9 +148,11 @@ def _run(func: Any, args: tuple, kwargs: dict) -> Any:
                            "ZeRO has sharded. Do that before deepspeed.initialize.")
     if torch.is_grad_enabled() and any(target.requires_grad for target in targets):
         raise RuntimeError(f"{targets[0].source.name} requires grad, so {func._opname} needs torch.no_grad().")
-    written = {target.source.key for target in targets}
-    for source in {operand.source.key: operand.source for operand in operands}.values():
-        source.prepare(writes=source.key in written)
+    written = {target.source.identity() for target in targets}
+    for identity, source in {operand.source.identity(): operand.source for operand in operands}.items():
+        if func._opname.endswith(("vector_norm", "foreach_norm")):
+            source.check_norm()
+        source.prepare(writes=identity in written)
     with torch.no_grad():
         is_pointwise = (torch.Tag.pointwise in func.tags or func in _ALSO_POINTWISE
                         or func._opname.startswith("_foreach_"))
@@ -246,7 +200,7 @@ def _run_on_piece(func: Callable, args: tuple, kwargs: dict, target: ShardedTens
                 return tensor.source.read().to(piece.device)
             tensor = _view(tensor, tensor.source.whole())
         elif tensor.dim():
-            tensor = of_rank_0(tensor, source.group)
+            tensor = source.agree(tensor)
         return (tensor.expand(source.shape).reshape(-1)[source.span] if tensor.dim() else tensor).to(piece.device)
 
     args, kwargs = tree_map_only(torch.Tensor, own_part, (args, kwargs))
@@ -272,19 +226,22 @@ def _norm(tensor: ShardedTensor,
 
 
 def _run_on_whole(func: Any, args: tuple, kwargs: dict, targets: list[ShardedTensor]) -> Any:
-    wholes: dict[str, torch.Tensor] = {}
+    wholes: dict[object, torch.Tensor] = {}
     originals: dict[int, ShardedTensor] = {}
 
-    def gather(tensor: ShardedTensor) -> torch.Tensor:
-        if tensor.source.key not in wholes:
-            wholes[tensor.source.key] = tensor.source.whole()
-        originals[id(view := _view(tensor, wholes[tensor.source.key]))] = tensor
+    def gather(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, ShardedTensor):
+            is_operand = targets and tensor.dim() and func.namespace != "c10d"
+            return targets[0].source.agree(tensor).to(tensor.device) if is_operand else tensor
+        if (identity := tensor.source.identity()) not in wholes:
+            wholes[identity] = tensor.source.whole()
+        originals[id(view := _view(tensor, wholes[identity]))] = tensor
         return view
 
-    args, kwargs = tree_map_only(ShardedTensor, gather, (args, kwargs))
+    args, kwargs = tree_map_only(torch.Tensor, gather, (args, kwargs))
     result = func(*args, **kwargs)
     if func.namespace == "c10d":
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
-    for key, source in {target.source.key: target.source for target in targets}.items():
-        source.store(of_rank_0(wholes[key], source.group))
+    for identity, source in {target.source.identity(): target.source for target in targets}.items():
+        source.store(of_rank_0(wholes[identity], source.group))
     return tree_map(lambda leaf: originals.get(id(leaf), leaf), result) if targets else result

@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """A ZeRO-3 parameter's values as a ShardedTensor, joined to the parameter in autograd's graph."""
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,13 +12,16 @@ import torch
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
-from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source
+from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor
+from deepspeed.runtime.zero.access.source import Kept, Source
 from deepspeed.runtime.zero.hooks import prefetches
 from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 from deepspeed.utils.debug import param_names
 
 _GUARDED = "deepspeed_has_shape"
+# Those that `.data` and detach() have handed out.
+_aliases: "weakref.WeakSet[Weights]" = weakref.WeakSet()
 
 
 class Weights(Source):
@@ -78,6 +82,20 @@ def _wait_for_writes() -> None:
     """The next gather runs on a stream that does not wait for them."""
     if not get_accelerator().resolves_data_dependency():
         get_accelerator().current_stream().synchronize()
+
+
+def alias_of(param: ZeroParameter) -> ShardedTensor:
+    _aliases.add(source := Weights(param))
+    return ShardedTensor(source)
+
+
+def keep_for_aliases(param: ZeroParameter) -> None:
+    """Before `.data` is replaced: what the script took from it earlier keeps the old values, to be put back."""
+    for source in [source for source in _aliases if source.param is param]:
+        span = shards.span(param, dist.get_rank(source.group))
+        piece = shards.read_from_nvme(param)[:span.stop - span.start] if shards.is_on_nvme(param) else source.read()
+        source.kept = Kept(source, piece, span)
+        _aliases.remove(source)
 
 
 def values_of(param: ZeroParameter) -> torch.Tensor:

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from deepspeed.accelerator import get_accelerator
+from deepspeed.runtime.zero.access.parameter_classes import plain_class
 from deepspeed.runtime.zero.meta.meta_parameters import prepare_meta_module
 from deepspeed.runtime.zero.meta.unfilled_guard import list_names, tensor_slots
 from deepspeed.runtime.zero.sharding.zero_parameter import zero_parameters
@@ -32,7 +33,8 @@ def check_no_meta_tensors(module: nn.Module) -> None:
 def move_all_but_parameters(module: nn.Module, device: torch.device) -> None:
     """Like module.to(device), but parameters stay behind: each is moved when its turn comes to be sharded."""
     # A subclass may do work of its own when it is moved, such as quantizing.
-    module._apply(lambda tensor: tensor if type(tensor) is nn.Parameter or tensor.is_meta else tensor.to(device))
+    module._apply(lambda tensor: tensor
+                  if plain_class(tensor) is nn.Parameter or tensor.is_meta else tensor.to(device))
 
 
 def cast_auto_dtype_shards(module: nn.Module, dtype: torch.dtype, castable: Collection[torch.dtype],

@@ -6,7 +6,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
@@ -18,6 +18,7 @@ from torch import nn
 from deepspeed import comm as dist
 from deepspeed.runtime.hf_internals import peft_models, saving
 from deepspeed.runtime.zero.sharding import shards, working_set
+from deepspeed.runtime.zero.sharding.torch_calls import name_of, tensors_in
 from deepspeed.utils import logger
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ _HINT = ("To get the weights, call engine.save_pretrained(folder) or engine.save
          "or go inside deepspeed.zero.GatheredParameters(model.parameters()).")
 # These call state_dict() for its keys, and their saves are checked in save_pretrained.
 _LIBRARIES = ("transformers", "accelerate", "peft", "trl")
+_WRITES = frozenset(
+    "copy_ lerp_ mul_ add_ sub_ div_ zero_ fill_ clamp_ __setitem__ __iadd__ __isub__ __imul__".split())
 
 _placeholders_allowed = ContextVar("placeholders_allowed", default=False)
 # The state dict and the line of the latest warning.
@@ -59,7 +62,29 @@ def _is_empty(param: torch.Tensor) -> bool:
     return shards.is_placeholder(param) and param.ds_numel > 0
 
 
-def _warn_about_placeholders(module: nn.Module, destination: dict, *_: object) -> None:
+class _Placeholder(torch.Tensor):
+    """In a script's state dict. It refuses writes, which would be lost, and is otherwise an empty tensor."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable, types: tuple, args: tuple = (), kwargs: dict | None = None) -> Any:
+        name = name_of(func)
+        if name in _WRITES or name.removeprefix("_foreach_") in _WRITES:
+            if any(isinstance(target, cls) for target in tensors_in(args[:1])):
+                raise RuntimeError(
+                    f"{name} on an entry of a ZeRO-3 model's state_dict(), which is an empty placeholder, "
+                    "would change nothing. Use model.parameters() or named_parameters() in its place.")
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return result.as_subclass(cls) if name in ("data.__get__", "detach") else result
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict) -> torch.Tensor:
+        return self.clone()
+
+
+def _warn_about_placeholders(module: nn.Module, destination: dict, prefix: str, *_: object) -> None:
     """state_dict() may be called on one rank, and for its keys alone, so it can neither gather nor raise."""
     global _latest_call
     has_empty = any(_is_empty(param) and not working_set.manages(param) for param in module.parameters(False))
@@ -72,6 +97,9 @@ def _warn_about_placeholders(module: nn.Module, destination: dict, *_: object) -
             caller = caller.f_back
     if caller is None or _package(caller) in (*_LIBRARIES, "deepspeed"):
         return
+    for name, param in module.named_parameters(recurse=False, remove_duplicate=False):
+        if _is_empty(param) and type(entry := destination.get(prefix + name)) is torch.Tensor:
+            destination[prefix + name] = entry.as_subclass(_Placeholder)
     place = f"{caller.f_code.co_filename}:{caller.f_lineno}"
     # Once for each line and model. The first module of a call speaks for the rest.
     places, call = vars(module).setdefault("_ds_warned_at", set()), (id(destination), place)

@@ -7,6 +7,9 @@ import torch
 
 from deepspeed.runtime.zero.per_parameter.layouts import PartitionedGroups
 
+# A sum for each, so that moved values show too. It is a prime, which no tensor's rows line up with.
+_COLUMNS = 4099
+
 
 class EditedWeights:
     """A write through `.data` leaves no trace but the values, so it compares checksums of this rank's part."""
@@ -16,20 +19,28 @@ class EditedWeights:
         self.note()
 
     def _checksums(self) -> torch.Tensor:
-        parts = map(self._layout.weights, range(len(self._layout.masters)))
-        return torch.stack([part.view(torch.int32).sum(dtype=torch.int32) for part in parts])
+        sums = []
+        for flat in range(len(self._layout.masters)):
+            words = self._layout.weights(flat).view(torch.int32)
+            rows, rest = words.tensor_split([len(words) - len(words) % _COLUMNS])
+            sums += [rows.view(-1, _COLUMNS).sum(0, dtype=torch.int32), rest]
+        return torch.cat(sums)
 
     def note(self) -> None:
         """Call it when ZeRO has written the weights."""
         self._noted = self._checksums()
 
     @torch.no_grad()
-    def carry_over(self) -> None:
-        """No collective. It waits for the device."""
+    def carry_over(self, replaced: bool) -> None:
+        """No collective. It waits for the device.
+
+        Args:
+            replaced: take in a new `.data` too. That overwrites the old one, which a script may mean to put back.
+        """
         layout = self._layout
         if getattr(layout.zero, "offloaded_states", None):
             return
-        for param, whole in layout.replaced():
+        for param, whole in layout.replaced() if replaced else ():
             whole.copy_(param.reshape(-1))
             param.data = whole.view(param.shape)
         if torch.equal(now := self._checksums(), self._noted):

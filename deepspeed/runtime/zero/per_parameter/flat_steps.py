@@ -17,7 +17,8 @@ from torch import nn
 from deepspeed.checkpoint.universal_states import PARAMETER_STATES, per_element, per_group
 from deepspeed.comm.store_barrier import wait_for_all
 from deepspeed.runtime.zero.access.parameter_classes import values_of
-from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source, joined
+from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor
+from deepspeed.runtime.zero.access.source import Source, joined
 from deepspeed.runtime.zero.per_parameter.groups import stepping
 from deepspeed.runtime.zero.per_parameter.layouts import Layout, length, shape_of
 from deepspeed.runtime.zero.per_parameter.optimizer_kinds import KEY

@@ -5,19 +5,22 @@
 
 import functools
 import logging
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from deepspeed import comm as dist
-from deepspeed.accelerator import get_accelerator
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.comm.store_barrier import wait_for_all
+from deepspeed.moe.utils import is_moe_param
 from deepspeed.runtime.backward_passes import current_node, in_backward, will_run
+from deepspeed.runtime.utils import is_model_parallel_parameter
 from deepspeed.runtime.zero.access import parameter_classes, weights
-from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source, of_rank_0
+from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor
+from deepspeed.runtime.zero.access.source import Kept, Source, of_rank_0
 from deepspeed.runtime.zero.hooks import layer_units
 from deepspeed.runtime.zero.hooks.leaf_gradients import is_filler
 from deepspeed.runtime.zero.per_parameter.gradient_stores import GradientStore
@@ -50,6 +53,9 @@ class GradientWindow:
         self._used_in_leaves: set[nn.Parameter] = set()
         self._is_unsettled = self._is_reduced = self._is_unfinished = self._all_drop = False
         self._whole = [param for param in self.layout.places if not has_shard(param)]
+        # For the safe_get and safe_set functions, which start from a parameter.
+        self.whole_steps: Any = None
+        self._handed_out: weakref.WeakSet[Gradient] = weakref.WeakSet()
         self._shown: list[nn.Parameter] = []
         self._hooked: set[nn.Parameter] = set()
         self._handles = Handles()
@@ -62,7 +68,11 @@ class GradientWindow:
         for param in params:
             if param not in self._hooked and param.requires_grad:
                 self._hooked.add(param)
-                self._handles.add(param.register_hook(functools.partial(self._before_accumulation, param)))
+                self._handles.add(handle := param.register_hook(functools.partial(self._before_accumulation, param)))
+                # It goes first, so that the script's hooks see the divided gradient.
+                hooks: Any = param._backward_hooks
+                for key in [key for key in hooks if key != handle.id]:
+                    hooks[key] = hooks.pop(key)
 
     def remove(self) -> None:
         self.hide()
@@ -100,8 +110,18 @@ class GradientWindow:
         self.store.queued(param)
 
     def reduced(self) -> None:
-        self._is_unsettled, self._is_reduced = False, True
+        self._agree_on_present()
         self.store.reduced()
+
+    def _agree_on_present(self) -> None:
+        self._is_unsettled, self._is_reduced = False, True
+        if self.store.is_replicated:
+            # Whole buffers are all-reduced, so ranks may have used different parameters.
+            self.present = self._on_any_rank(list(self.layout.places), self.present)
+
+    def _on_any_rank(self, params: list[nn.Parameter], own: set[nn.Parameter]) -> set[nn.Parameter]:
+        votes = all_reduce_any([param in own for param in params], self.layout.zero.dp_process_group)
+        return {param for param, vote in zip(params, votes, strict=True) if vote}
 
     def was_set(self, param: nn.Parameter) -> None:
         self.present.add(param)
@@ -125,12 +145,12 @@ class GradientWindow:
         if len(self.present) < len(self.layout.places):
             self.adopt(param for param in self._whole if param not in self.present)
         self._settle()
+        self.keep_handed_out(self.present)
         self.store.before_step()
         if not self._in_leaves:
             return self.present
         order = [param for param in self.layout.places if param in self._in_leaves]
-        used = all_reduce_any([param in self._used_in_leaves for param in order], self.layout.zero.dp_process_group)
-        return self.present - {param for param, vote in zip(order, used, strict=True) if not vote}
+        return self.present - (self._in_leaves - self._on_any_rank(order, self._used_in_leaves))
 
     def after_step(self) -> None:
         self.present, self._used_in_leaves = set(), set()
@@ -172,26 +192,31 @@ class GradientWindow:
         return not (in_backward() or getattr(self.layout.zero, "_coalesce_grad_reduction", False))
 
     def of(self, param: nn.Parameter) -> torch.Tensor | None:
-        return ShardedTensor(Gradient(self, param)) if param in self.present else None
+        if param not in self.present:
+            return None
+        self._handed_out.add(source := Gradient(self, param))
+        return ShardedTensor(source)
+
+    def keep_handed_out(self, params: Container[nn.Parameter]) -> None:
+        """Before these gradients go: what the script still holds of them keeps its values, as a tensor would."""
+        for source in [source for source in self._handed_out if source.param in params]:
+            source.kept = Kept(source, source.read(), source.span)
+            self._handed_out.remove(source)
 
     def assign(self, param: nn.Parameter, value: torch.Tensor | None) -> None:
         """`param.grad = value`. Values that differ by rank are reduced as a backward's are. A collective."""
         if value is None:
             return self.drop([param])
         source = Gradient(self, param)
-        if isinstance(value, ShardedTensor) and value.source.key == source.key and value.is_all_of_source():
+        if isinstance(value, ShardedTensor) and value.stands_for(source):
             return
-        whole = parameter_classes.values_of(value).detach().to(get_accelerator().current_device_name(), copy=True)
-        if whole.shape != source.shape:
-            raise RuntimeError(f"{source.name} has the shape {tuple(source.shape)}, not {tuple(whole.shape)}.")
+        value = parameter_classes.values_of(value).detach().clone()
+        if value.shape != source.shape:
+            raise RuntimeError(f"{source.name} has the shape {tuple(source.shape)}, not {tuple(value.shape)}.")
         source.prepare(writes=True)
-        whole = whole.to(torch.promote_types(whole.dtype, torch.float32)).contiguous()
-        count = dist.get_world_size(source.group)
-        if (slices := groups._get_sequence_parallel_world_size()) > 1:
-            differs, = all_reduce_any([not torch.equal(of_rank_0(whole, source.group), whole)], source.group)
-            count //= slices if differs else 1
-        dist.all_reduce(whole, group=source.group)
-        self.write(param, whole.view(-1)[source.span or slice(None)] / count, replaces=True)
+        whole = source.agree(value.to(torch.promote_types(value.dtype, torch.float32)))
+        self.keep_handed_out({param})
+        self.write(param, whole.view(-1)[source.span or slice(None)], replaces=True)
 
     def adopt(self, params: Iterable[nn.Parameter]) -> None:
         """A collective. Take over what is in `.grad` and has not passed ZeRO."""
@@ -212,6 +237,7 @@ class GradientWindow:
                 "If they were to add up, remove the call: engine.step() clears them after each update.",
                 ranks=[0],
                 level=logging.WARNING)
+        self.keep_handed_out(set(params))
         is_local = self.store.stays_local and not self._is_reduced
         if not is_local:
             if not self._all_drop:
@@ -231,7 +257,7 @@ class GradientWindow:
     def _settle(self) -> None:
         if self._is_unsettled or not self._is_reduced:
             self.store.settle()
-            self._is_unsettled, self._is_reduced = False, True
+            self._agree_on_present()
 
     def read(self, param: nn.Parameter) -> torch.Tensor:
         """This rank's piece, without a loss scale. A collective if any gradient is still local."""
@@ -265,7 +291,7 @@ class Gradient(Source):
     hint = _HINT
 
     def __init__(self, window: GradientWindow, param: nn.Parameter) -> None:
-        self._window, self._param = window, param
+        self._window, self.param = window, param
         self.name = f"the gradient of {window.names.get(param)}"
         self.key, self.group = self.name, window.layout.process_group(param)
         self.shape, self.dtype, self.device = shape_of(param), param.dtype, param.device
@@ -275,16 +301,29 @@ class Gradient(Source):
     def prepare(self, writes: bool) -> None:
         super().prepare(writes)
         zero = self._window.layout.zero
-        if getattr(self._param, "use_muon",
-                   False) and not (has_shard(self._param) or self._window.store.is_replicated or zero.cpu_offload):
+        if getattr(self.param, "use_muon",
+                   False) and not (has_shard(self.param) or self._window.store.is_replicated or zero.cpu_offload):
             raise RuntimeError(f"At ZeRO stages 1 and 2 the config's Muon replaces {self.name} with its update in "
                                "backward. Use gradient_clipping in the config, stage 3, or torch.optim.Muon.")
 
     def read(self) -> torch.Tensor:
-        return self._window.read(self._param)
+        return self._window.read(self.param)
 
     def write(self, piece: torch.Tensor) -> None:
-        self._window.write(self._param, piece)
+        self._window.write(self.param, piece)
 
-    def whole(self) -> torch.Tensor:
-        return super().whole() if self.span is not None else self.read().to(self.dtype, copy=True).view(self.shape)
+    def agree(self, operand: torch.Tensor) -> torch.Tensor:
+        """Operands that differ by rank are reduced as a backward's gradients are."""
+        first, ranks = of_rank_0(operand, self.group), dist.get_world_size(self.group)
+        own = operand.detach().to(first.device)
+        if not own.is_floating_point() or not all_reduce_any([not torch.equal(first, own)], self.group)[0]:
+            return first
+        dist.all_reduce(mean := first.copy_(own) / (ranks // groups._get_sequence_parallel_world_size()),
+                        group=self.group)
+        return mean
+
+    def check_norm(self) -> None:
+        if is_moe_param(self.param) or is_model_parallel_parameter(self.param):
+            raise RuntimeError(f"With expert or tensor parallelism {self.name} differs between ranks, so a norm over "
+                               "all gradients would too. Use gradient_clipping in the config, and "
+                               "engine.get_global_grad_norm().")

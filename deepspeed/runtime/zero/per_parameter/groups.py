@@ -31,6 +31,11 @@ class Groups:
         """The script's groups."""
         return self.optimizer.param_groups if self._hidden is None else [group for group, _ in self._hidden[1]]
 
+    def members_hidden(self) -> list[tuple[dict, list]]:
+        """While ZeRO's groups are in place: the script's, each with its parameters."""
+        assert self._hidden is not None
+        return self._hidden[1]
+
     def others(self) -> dict[int, dict]:
         """By position, those that ZeRO lacks. A scheduler moves their rates too."""
         inner = set(map(id, self.inner))

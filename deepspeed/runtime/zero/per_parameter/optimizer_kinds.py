@@ -58,8 +58,6 @@ def _items(value: object) -> list:
 
 def why_not_by_tensor(optimizer: Any) -> str | None:
     """Why ranks cannot each step their own tensors, by a trial on two small ones. Call it on every rank."""
-    if len(parts_of(optimizer)) > 1:
-        return None
     world = dist.get_world_group()
     collectives = world._get_sequence_number_for_group()
     try:
@@ -78,11 +76,7 @@ def why_not_by_tensor(optimizer: Any) -> str | None:
 def _trial(optimizer: Any, count: int) -> torch.Tensor:
     """How far the first of `count` tensors moves, on a copy of the optimizer."""
     group = next(group for group in optimizer.param_groups if group["params"])
-    like, trial = group["params"][0], object.__new__(type(optimizer))
-    for key, value in vars(optimizer).items():
-        if not (callable(value) and hasattr(type(optimizer), key)):
-            vars(trial)[key] = {} if "hooks" in key else value.clone() if torch.is_tensor(value) else copy.copy(
-                value) if isinstance(value, (list, dict, set)) else value
+    like = group["params"][0]
     shape, draws = [8] * len(shape_of(like)), torch.Generator().manual_seed(0)
     params = [
         nn.Parameter(torch.randn(shape, generator=draws, device="cpu").float().to(like.device)) for _ in range(2)
@@ -90,9 +84,12 @@ def _trial(optimizer: Any, count: int) -> torch.Tensor:
     settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
     # A warm-up starts at a rate of 0.
     settings.update({"lr": settings["initial_lr"]} if "initial_lr" in settings else {})
-    trial.param_groups = [dict(settings, params=params[:count])]
-    flags = {key: value for key, value in optimizer.state.get(like, {}).items() if isinstance(value, (bool, str))}
-    trial.state, start = defaultdict(dict, {param: dict(flags) for param in params}), params[0].detach().clone()
+    flags = {
+        key: value
+        for key, value in getattr(optimizer, "state", {}).get(like, {}).items() if isinstance(value, (bool, str))
+    }
+    state, start = defaultdict(dict, {param: dict(flags) for param in params}), params[0].detach().clone()
+    trial = _copy(optimizer, group, dict(settings, params=params[:count]), state)
     with torch.random.fork_rng(devices=[]):
         for step in range(12):
             torch.default_generator.manual_seed(step)
@@ -101,3 +98,21 @@ def _trial(optimizer: Any, count: int) -> torch.Tensor:
             trial.step()
     moved = params[0].detach() - start
     return moved / moved.abs().max().clamp(min=1e-30) + moved.abs().max().log()
+
+
+def _copy(value: Any, group: dict, trial_group: dict, state: dict) -> Any:
+    """Of an optimizer or its attribute, with `trial_group` in place of `group`, and without other groups."""
+    if isinstance(value, torch.optim.Optimizer):
+        trial = object.__new__(type(value))
+        for key, item in vars(value).items():
+            # A scheduler replaces `step` on the instance.
+            if not (callable(item) and hasattr(type(value), key)):
+                vars(trial)[key] = {} if "hooks" in key else _copy(item, group, trial_group, state)
+        vars(trial).update(param_groups=[trial_group for one in value.param_groups if one is group], state=state)
+        return trial
+    if type(value) in (list, tuple):
+        return type(value)(_copy(item, group, trial_group, state) for item in value)
+    if type(value) is dict:
+        return {key: _copy(item, group, trial_group, state) for key, item in value.items()}
+    return value.clone() if type(value) is torch.Tensor else copy.copy(value) if isinstance(value,
+                                                                                            (dict, set)) else value

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from deepspeed.runtime.zero.access.sharded_tensor import joined
+from deepspeed.runtime.zero.access.source import joined
 from deepspeed.runtime.zero.per_parameter.layouts import Layout, shape_of
 from deepspeed.runtime.zero.utils import ZeRORuntimeException, is_quantized_partition
 from deepspeed.utils.patching import Patch

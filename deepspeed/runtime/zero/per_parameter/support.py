@@ -100,6 +100,7 @@ class PerParameter:
         optimizer = self.optimizer
         self._patches.add(
             Patch(optimizer,
+                  __getstate__=self._state_to_pickle,
                   state_dict=functools.partial(self._own_state_dict, optimizer.state_dict),
                   load_state_dict=functools.partial(self._load_own_state_dict, optimizer.load_state_dict)).install())
         if hasattr(optimizer, "_optimizer_step_pre_hooks"):
@@ -146,6 +147,7 @@ class PerParameter:
         self.kind = kind
         self.steps = (WholeSteps(self.layout, self.names, self.groups) if kind is Kind.WHOLE_TENSORS else FlatSteps(
             self.layout, self.names, is_quantized=kind is Kind.QUANTIZED))
+        self.gradients.whole_steps = self.steps if kind is Kind.WHOLE_TENSORS else None
         self._wrap_state()
 
     def _wrap_state(self) -> None:
@@ -187,9 +189,9 @@ class PerParameter:
         self.keep_edits()
         rebuild.rebuild(self, set(held))
 
-    def keep_edits(self) -> None:
+    def keep_edits(self, replaced: bool = True) -> None:
         if self.edits is not None and not self._is_retired:
-            self.edits.carry_over()
+            self.edits.carry_over(replaced)
 
     def weights_were_written(self) -> None:
         """By ZeRO or by a load, which have seen to the fp32 copy."""
@@ -276,7 +278,7 @@ class PerParameter:
 
     def state_dict(self, method: Callable) -> dict:
         self.check_is_current()
-        self.keep_edits()
+        self.keep_edits(replaced=False)
         return self._save(functools.partial(self.on_flat_groups, method))
 
     def _save(self, state_dict: Callable[[], dict]) -> dict:
@@ -338,6 +340,13 @@ class PerParameter:
         if self.groups.is_hidden():
             return method(state_dict)
         self._load(state_dict, self._with_buffers, method, state_dict)
+
+    def _state_to_pickle(self) -> dict:
+        """With ZeRO's groups, since the model's parameters now refer to process groups."""
+        with self.groups.hidden():
+            kind: Any = type(self.optimizer)
+            state = kind.__getstate__(self.optimizer)
+            return state | {"param_groups": [dict(group) for group in self.groups.inner]}
 
     def _before_own_step(self, stack: ExitStack) -> None:
         if self.groups.is_hidden():

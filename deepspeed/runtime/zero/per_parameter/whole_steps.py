@@ -8,6 +8,7 @@ Each parameter has an owner, which gets its fp32 weights and gradient whole for 
 
 import itertools
 from collections.abc import Iterator, MutableMapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -21,11 +22,13 @@ from deepspeed.checkpoint.universal_states import PARAMETER_STATES, per_element,
 from deepspeed.comm.flags import all_reduce_any
 from deepspeed.comm.store_barrier import wait_for_all
 from deepspeed.runtime.zero.access.parameter_classes import values_of
-from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor, Source
+from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor
+from deepspeed.runtime.zero.access.source import Source, joined
 from deepspeed.runtime.zero.per_parameter.groups import Groups, stepping
 from deepspeed.runtime.zero.per_parameter.layouts import Layout, length, shape_of
 from deepspeed.runtime.zero.per_parameter.optimizer_kinds import parts_of
 from deepspeed.runtime.zero.per_parameter.steps import CarriedState, Steps
+from deepspeed.utils.patching import Patch
 
 # The elements of the parameters that one exchange serves. It bounds the buffers on the device.
 _EXCHANGE = 2**27
@@ -39,7 +42,7 @@ class WholeSteps(Steps):
 
     def __init__(self, layout: Layout, names: dict[nn.Parameter, str], groups: Groups) -> None:
         super().__init__(layout, names)
-        self._groups = groups
+        self._groups, self._ids = groups, set(map(id, layout.places))
         self.owners: dict[nn.Parameter, int] = {}
         self.stand_ins: dict[nn.Parameter, nn.Parameter] = {}
         loads = {group: [0] * dist.get_world_size(group) for group in layout.process_groups}
@@ -75,13 +78,15 @@ class WholeSteps(Steps):
 
     def _step_all(self, used: set[nn.Parameter]) -> None:
         layout, optimizer = self.layout, self.layout.zero.optimizer
-        given: dict[int, tuple[dict, list]] = {id(group): (group, []) for group in self._groups.every()}
-        for param, place in layout.places.items():
-            if param in used and param in self.stand_ins:
-                given[id(self._group(place.flat))][1].append(self.stand_ins[param])
+        stand_ins = {param: self.stand_ins[param] for param in self.stand_ins if param in used}
         error = None
         try:
-            with stepping(optimizer, list(given.values())):
+            with ExitStack() as stack:
+                given = [(group, self._own_part(group, params, stand_ins, stack))
+                         for group, params in self._groups.members_hidden()]
+                for part in parts_of(optimizer):
+                    stack.enter_context(Patch(vars(part), **self._tables(vars(part), stand_ins)))
+                stack.enter_context(stepping(optimizer, given))
                 optimizer.step()
         except Exception as raised:
             error = raised
@@ -91,6 +96,50 @@ class WholeSteps(Steps):
             for params in self._batches(flat, used):
                 self._from_owners(params, master.detach())
             layout.copy_back(flat)
+
+    def _own_part(self, group: dict, params: list, stand_ins: dict, stack: ExitStack) -> list[nn.Parameter]:
+        """This rank's tensors of a group. Its other lists of parameters follow until `stack` is closed."""
+        names = zip(group.get("param_names", ()), params, strict=False)
+        own = {"param_names": [name for name, param in names if param in stand_ins]} if "param_names" in group else {}
+        stack.enter_context(Patch(group, **own, **self._tables(group, stand_ins)))
+        return [stand_ins[param] for param in params if param in stand_ins]
+
+    def _tables(self, entries: dict, stand_ins: dict) -> dict[str, Any]:
+        """With stand-ins, the collections by which an optimizer tells some parameters, or their ids, from the rest."""
+        by_id = {id(param): stand_in for param, stand_in in stand_ins.items()}
+        tables = {}
+
+        def stand_in_for(item: object) -> object:
+            return id(by_id[item]) if type(item) is int and item in by_id else by_id.get(id(item))
+
+        for key, table in entries.items():
+            if key in ("params", "state") or not isinstance(table, (dict, list, tuple, set, frozenset)):
+                continue
+            if not any((item if type(item) is int else id(item)) in self._ids for item in table):
+                continue
+            if isinstance(table, dict):
+                # It may be written to, so it gains entries for good.
+                for item in [item for item in table if stand_in_for(item) is not None]:
+                    table.setdefault(stand_in_for(item), table[item])
+            else:
+                tables[key] = type(table)(new for new in map(stand_in_for, table) if new is not None)
+        return tables
+
+    def full_entry(self, param: nn.Parameter, key: str) -> torch.Tensor:
+        """A collective, as are the next three: the safe_get and safe_set functions for optimizer state."""
+        return self.state_of(param)[key].clone()
+
+    def set_full_entry(self, param: nn.Parameter, key: str, values: torch.Tensor) -> None:
+        (entry := self.state_of(param)[key]).copy_(values.view(entry.shape))
+
+    def local_entry(self, param: Any, key: str) -> torch.Tensor:
+        piece = self.full_entry(param, key).view(shape_of(param)).flatten()[self.layout.places[param].span]
+        return nn.functional.pad(piece, (0, param.partition_numel() - len(piece)))
+
+    def set_local_entry(self, param: nn.Parameter, key: str, piece: torch.Tensor) -> None:
+        span = self.layout.places[param].span
+        whole = joined(piece.flatten()[:length(span)], span, shape_of(param), self.layout.process_group(param))
+        self.set_full_entry(param, key, whole)
 
     def _batches(self, flat: int, used: set[nn.Parameter]) -> Iterator[list[nn.Parameter]]:
         """Each in the order of its owners."""

@@ -49,12 +49,12 @@ def is_gathered_by_user(param: torch.Tensor) -> bool:
 def is_in_memory(param: ZeroParameter) -> bool:
     """Whether ds_tensor holds this rank's values as they are."""
     shard = param.ds_tensor
-    return shard is not None and shard.final_location is None and not is_quantized_partition(shard)
+    return shard is not None and shard.final_location != "nvme" and not is_quantized_partition(shard)
 
 
 def is_on_nvme(param: torch.Tensor) -> bool:
     """Whether it is a ZeRO-3 parameter whose shard is offloaded to NVMe."""
-    return has_shard(param) and param.ds_tensor.final_location is not None
+    return has_shard(param) and param.ds_tensor.final_location == "nvme"
 
 
 def read_from_nvme(param: ZeroParameter) -> torch.Tensor:

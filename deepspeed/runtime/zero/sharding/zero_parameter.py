@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Shard(torch.Tensor):
     """For annotations only: one rank's part of a parameter, of shape [ceil(ds_numel / ranks)]."""
-    # "nvme", or None for a shard that stays in memory.
+    # "nvme", or else None or "not-nvme" for a shard that stays in memory.
     final_location: str | None
 
 

@@ -72,6 +72,7 @@ class TestReports(DistributedTest):
             }
             tflops = flops_of(tiny_model(), 5, 12, 6, 5, 6) / 4 / 2 / 1e12
             assert 0.05 < found.pop("peak_memory_gib") < 50 or engine.device.type != "cpu"
+            assert found.pop("label_share") == pytest.approx((20 + 14) / 34)
             assert (found.pop("exchange_share") > 0) == (size > 1)
             assert found == pytest.approx(dict(tokens_per_second=34 / 4, tflops_per_device=tflops, mfu=tflops / 5),
                                           rel=1e-5,

@@ -21,7 +21,7 @@ from deepspeed import comm as dist
 from deepspeed import sequence_parallel_log_probs, sequence_parallel_loss
 from unit.common import DistributedTest
 from unit.oracle import assert_same_update, device, plain_step, tiny_model, whole_weights
-from unit.util import TensorsMade, fp16_on_any_cpu
+from unit.util import TensorsMade, fp16_on_any_cpu, logged_warnings
 from unit.versions import since
 
 from .families import FAMILIES
@@ -213,6 +213,25 @@ class TestTraining(DistributedTest):
         with mock.patch.object(torch.Tensor, "uniform_", lambda noise, low, high: bounds.append(high) or noise):
             trainer.train()
         assert float(bounds[0]) == pytest.approx(5 / (64 * 32)**0.5)
+
+    def test_a_second_trainer_on_the_model(self, tmp_path):
+
+        def again(first):
+            forget_accelerate()
+            args = dataclasses.replace(first.args)
+            transformers.Trainer(first.model, args, data_collator=collate, train_dataset=samples(8)).train()
+
+        check(tmp_path, maker(model_folder(tmp_path)), then=again)
+
+    def test_adafactor(self, tmp_path):
+        check(tmp_path, maker(model_folder(tmp_path)), optim="adafactor")
+
+    def test_a_wrong_chat_template_is_pointed_out(self, tmp_path):
+        rows = [dict(input_ids=[1, 2, 3, 4], labels=[-100] * 4)] * 4
+        make = maker(model_folder(tmp_path), rows, data_collator=None)
+        with logged_warnings() as told:
+            make(arguments(tmp_path, "block")).train()
+        assert any("had no labels" in text for text in told) == (dist.get_rank() == 0)
 
     def test_the_forks_own_functions_take_whole_batches(self, tmp_path):
 

@@ -62,8 +62,7 @@ def with_known_values(model, chosen=lambda name, param: param.requires_grad):
 
 
 def with_lora(model):
-    # Before 5.0 Trainer makes its scheduler first, which then fails if ZeRO drops the empty group of biases.
-    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"], lora_bias=before("5.0"))
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "v_proj"])
     return with_known_values(peft.get_peft_model(model, config))
 
 

@@ -13,6 +13,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from deepspeed import comm as dist
+from deepspeed.moe.layer import MoE
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils import safe_get_full_grad, safe_set_full_grad
 from unit.common import DistributedTest
 from unit.runtime.zero.habits import (SETUPS, Run, adamw, assert_as_in_pytorch, at_every_stage, cases, error,
@@ -94,6 +96,39 @@ def edit_gradients(run):
         last.bias.grad.add_(last.bias.detach(), alpha=0.1)
 
     return between_batches(run, edit)
+
+
+def gradient_surgery(run):
+    """With gradients that are kept across zero_grad and across a step, and one from torch.autograd.grad."""
+    model = run.model()
+    engine, params, previous = run.engine(model), list(model.parameters()), None
+    for seed in range(3):
+        engine.backward(run.loss(engine, seed))
+        kept = [param.grad.detach() for param in params]
+        model.zero_grad()
+        local = torch.autograd.grad(run.loss(engine, seed + 5), params)
+        engine.backward(run.loss(engine, seed + 10))
+        for number, param in enumerate(params):
+            param.grad.add_(kept[number], alpha=0.5)
+            param.grad += local[number]
+            param.grad[:2] += local[number][:2]
+            param.grad.data = param.grad.data.clamp(-0.3, 0.3) + (previous[number] / 2 if previous else 0)
+        previous = [param.grad for param in params]
+        engine.step()
+    return model
+
+
+def hook_in_a_plain_backward(run):
+    """It is not linear in the batch, so all ranks take the same one."""
+    model = run.model()
+    model[5].weight.register_hook(
+        lambda grad: grad.tril() + grad.square() / getattr(engine.optimizer, "loss_scale", 1))
+    engine, run.ranks = run.engine(model, accumulation=4), 1
+    for seed in range(4):
+        loss = run.loss(engine, seed)
+        engine.scale(loss).backward() if run.is_sharded else engine.backward(loss)
+        engine.step()
+    return model
 
 
 def average_gradients_by_hand(run):
@@ -258,10 +293,10 @@ class TestHabits(DistributedTest):
 
     @in_every_setup
     @cases(zero_grad_everywhere, zeros_in_place_of_none, zero_grad_after_the_forward, clip_norm,
-           clip_other_norms_and_values, edit_gradients, average_gradients_by_hand, assign_gradients,
-           adversarial_inputs, gradients_that_are_only_looked_at, input_gradient_of_a_plain_backward,
-           two_checkpointed_forwards, two_forwards_and_a_plain_backward, retain_graph,
-           retain_graph_in_a_plain_backward, gradient_penalty, gradient_penalty_alone,
+           clip_other_norms_and_values, edit_gradients, gradient_surgery, hook_in_a_plain_backward,
+           average_gradients_by_hand, assign_gradients, adversarial_inputs, gradients_that_are_only_looked_at,
+           input_gradient_of_a_plain_backward, two_checkpointed_forwards, two_forwards_and_a_plain_backward,
+           retain_graph, retain_graph_in_a_plain_backward, gradient_penalty, gradient_penalty_alone,
            gradient_penalty_in_a_plain_backward, penalty_on_the_weights_gradient, inference_mode_between_steps,
            backward_for_some_parameters)
     def test_as_in_pytorch(self, script, setup):
@@ -297,6 +332,17 @@ class TestHabits(DistributedTest):
         nn.utils.clip_grad_value_(model.parameters(), 1e-6)
         engine.step()
         assert not engine.was_step_applied()
+
+    def test_the_norm_of_an_experts_gradient_is_refused(self):
+        run = Run(SETUPS["2"])
+        model = run.model(lambda: MoE(5, nn.Linear(5, 5), num_experts=2, ep_size=2, min_capacity=0))
+        engine = run.engine(
+            model,
+            sgd(split_params_into_different_moe_groups_for_optimizer(dict(params=list(model.parameters()),
+                                                                          name="all"))))
+        engine.backward(engine(run.batch(0)[0])[0].sum())
+        with pytest.raises(RuntimeError, match="differs between ranks.*gradient_clipping"):
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
     def test_a_penalty_does_not_keep_the_model_gathered(self):
         run = Run(SETUPS["3 in small parts"])

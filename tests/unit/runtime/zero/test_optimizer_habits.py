@@ -5,6 +5,7 @@
 
 import collections
 import copy
+import pickle
 import types
 
 import pytest
@@ -13,6 +14,7 @@ import transformers
 from torch import nn
 
 from deepspeed import comm as dist
+from deepspeed import utils
 from deepspeed.checkpoint import ds_to_universal
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
@@ -173,6 +175,26 @@ def optimizer_of_ones_own(run):
     return freeze_and_unfreeze(run, lambda params: Normalized([dict(params=[param]) for param in params]))
 
 
+class Choosy(torch.optim.SGD):
+    """It knows some parameters by name, some by a set, and some by their ids."""
+
+    def __init__(self, model):
+        super().__init__(model.named_parameters(), lr=0.1)
+        self.doubled, self.factors = {model[3].weight}, {id(model[0].weight): 3}
+
+    @torch.no_grad()
+    def step(self):
+        for name, param in zip(self.param_groups[0]["param_names"], self.param_groups[0]["params"], strict=True):
+            factor = (1 + (param in self.doubled)) * self.factors.get(id(param), 1) * (2 if "bias" in name else 1)
+            param.sub_(param.grad, alpha=0.1 * factor)
+
+
+def optimizer_with_tables_of_parameters(run):
+    model = run.model()
+    run.train(run.engine(model, Choosy(model)), range(2))
+    return model
+
+
 class Joined(torch.optim.Optimizer):
 
     def __init__(self, *optimizers):
@@ -209,7 +231,7 @@ class TestHabits(DistributedTest):
     @in_every_setup
     @cases(empty_groups, groups_change, freeze_and_unfreeze, idle_heads, clear_state, edit_state,
            state_from_before_the_engine, factored_state, factored_state_and_unfreezing, factored_state_is_cleared,
-           optimizer_of_ones_own)
+           optimizer_of_ones_own, optimizer_with_tables_of_parameters)
     def test_as_in_pytorch(self, script, setup):
         assert_as_in_pytorch(script, setup)
 
@@ -240,6 +262,38 @@ class TestHabits(DistributedTest):
     @cases(groups_change, idle_heads, factored_state_and_unfreezing)
     def test_ranks_without_a_piece(self, script, setup):
         assert_as_in_pytorch(script, setup)
+
+    @pytest.mark.parametrize("make", [adamw, adafactor])
+    def test_ranks_use_different_heads_where_whole_buffers_are_reduced(self, make):
+
+        def script(run):
+            model = run.model(Heads)
+            engine = run.engine(model, make(model.parameters()))
+            for seed in range(3):
+                heads = [1 - dist.get_rank()] if run.is_sharded else [0, 1]
+                engine.backward(sum(Run(dtype=run.dtype).loss(engine, seed, 3 * head) for head in heads) / len(heads))
+                engine.step()
+            return model
+
+        assert_as_in_pytorch(script, "1 bf16")
+
+    @at_every_stage
+    def test_the_optimizer_can_be_pickled(self, setup):
+        run = Run(SETUPS[setup])
+        run.train(run.engine(model := run.model(), optimizer := adamw(model.parameters())), [0])
+        assert [state["step"] for state in pickle.loads(pickle.dumps(optimizer)).state.values()] == [1]
+
+    @pytest.mark.parametrize("setup", "23")
+    def test_the_functions_for_sharded_state_reach_whole_tensors(self, setup):
+        run = Run(SETUPS[setup])
+        model = run.model()
+        run.train(run.engine(model, adamw(model.parameters()), zero=dict(elementwise_optimizer=False)), [0])
+        want = torch.arange(35.0).view(7, 5).to((weight := model[0].weight).device)
+        utils.safe_set_full_optimizer_state(weight, want, "exp_avg")
+        if setup == "3":
+            utils.safe_set_local_optimizer_state(weight, -utils.safe_get_local_optimizer_state(weight, "exp_avg"),
+                                                 "exp_avg")
+        assert torch.equal(safe_get_full_optimizer_state(weight, "exp_avg"), -want if setup == "3" else want)
 
     def test_an_expert_that_no_rank_has_chosen_stays(self):
 
@@ -322,6 +376,11 @@ class TestRefusals(DistributedTest):
             run.engine(model, optimizer)
         run.engine(model, optimizer, zero=dict(elementwise_optimizer=True))
 
+    def test_such_an_optimizer_inside_another(self):
+        run = Run(SETUPS["2"])
+        with pytest.raises(ZeRORuntimeException, match="what it sees of the others"):
+            run.engine(model := run.model(), Joined(Coupled(model.parameters(), lr=0.1)))
+
     def test_an_owners_error_reaches_every_rank(self):
         run = Run(SETUPS["3"])
         engine = run.engine(model := run.model(), Failing(model.parameters(), lr=0.1))
@@ -355,6 +414,7 @@ def resumed(run, folder, make, convert=False):
     use_heads(run, engine := run.engine(model, optimizer, scheduler=scheduler), [0, 1])
     model.body.requires_grad_(True)
     use_heads(run, engine, [0, 0])
+    model.heads[0].requires_grad_(False)
     if run.is_sharded:
         engine.save_checkpoint(folder, "saved")
         if convert and dist.get_rank() == 0:
@@ -370,14 +430,14 @@ def resumed(run, folder, make, convert=False):
         model, optimizer, scheduler = build()
         engine = run.engine(model, optimizer, scheduler=scheduler, checkpoint=dict(load_universal=convert))
         engine.load_checkpoint(folder, "universal" if convert else "saved")
-        model.body.requires_grad_(True)
+    model.requires_grad_(True)
     use_heads(run, engine, [1, 2, 0])
     return model
 
 
 class TestCheckpoints(DistributedTest):
 
-    @pytest.mark.parametrize("setup", ["1", "2", "3", "3 in small parts", "2 offload", "1 bf16"])
+    @pytest.mark.parametrize("setup", ["1", "2", "3", "3 in small parts", "3 offload", "2 offload", "1 bf16"])
     @pytest.mark.parametrize("make", [adamw, adafactor])
     def test_each_parameter_goes_on_where_it_was(self, make, setup, tmp_path):
         assert_as_in_pytorch(lambda run: resumed(run, tmp_path, make), setup)

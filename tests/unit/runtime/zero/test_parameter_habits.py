@@ -151,6 +151,35 @@ def other_weights_for_an_evaluation(run):
     return model
 
 
+def data_is_swapped_and_put_back(run):
+    model = run.model()
+    run.train(engine := run.engine(model), range(2))
+    backup = [param.data for param in model.parameters()]
+    for param in model.parameters():
+        param.data = param.data * 0.5
+    with torch.no_grad():
+        run.loss(engine, 0)
+    engine.optimizer.state_dict()
+    for param, values in zip(model.parameters(), backup, strict=True):
+        param.data = values
+    run.train(engine, range(2))
+    return model
+
+
+def writes_that_keep_the_sum(run):
+
+    def _apply(weight):
+        """A module's method of this name means the placeholders."""
+        weight.data[:2] = weight.data[[1, 0]]
+
+    model = run.model(lambda: nn.Sequential(nn.Linear(5, 200), nn.Tanh(), nn.Linear(200, 100), nn.Linear(100, 3)))
+    engine = run.engine(model, sgd(model.parameters(), lr=0.02))
+    for change in (_apply, lambda weight: weight.data[:2].neg_()):
+        change(model[0].weight)
+        run.train(engine, [0])
+    return model
+
+
 def writes_between_steps(run):
     model = run.model()
     engine = run.engine(model)
@@ -208,7 +237,8 @@ class TestHabits(DistributedTest):
     @cases(l2_penalty, l2_penalty_in_a_plain_backward, penalty_before_the_forward, penalty_in_a_backward_of_its_own,
            penalty_inside_the_forward, weights_in_the_loss, hook_on_a_penalized_weight, exponential_average,
            equal_average, teacher_that_is_an_average, other_weights_for_an_evaluation, writes_between_steps,
-           decay_by_rank, merge_an_adapter, second_engine, second_engine_with_the_same_optimizer)
+           data_is_swapped_and_put_back, writes_that_keep_the_sum, decay_by_rank, merge_an_adapter, second_engine,
+           second_engine_with_the_same_optimizer)
     def test_as_in_pytorch(self, script, setup):
         assert_as_in_pytorch(script, setup)
 
@@ -219,6 +249,21 @@ class TestHabits(DistributedTest):
         run.engine(model)
         with pytest.raises(ZeRORuntimeException, match="A later deepspeed.initialize has taken over"):
             run.train(first, [0])
+
+    @pytest.mark.parametrize("setup", ["2", "3", "3 kept whole"])
+    def test_a_compiled_model(self, setup):
+
+        def script(run):
+            torch.compiler.reset()
+            engine = run.engine(model := run.model(), accumulation=2)
+            if run.is_sharded:
+                engine.compile(backend="eager")
+            for seed in range(4):
+                engine.backward(run.loss(engine, seed) + squares(model))
+                engine.step()
+            return model
+
+        assert_as_in_pytorch(script, setup)
 
     def test_an_engine_for_inference_comes_and_goes(self):
 
@@ -255,7 +300,7 @@ class TestReleasedParameters(DistributedTest):
             assert (weight.ndim, weight.shape[1], weight.ds_numel) == (2, 5, 35)
             assert weight.new_ones(2).sum() == 2 and torch.zeros_like(weight).shape == (7, 5)
             assert weight.to(device()) is weight and "Parameter" in repr(weight)
-            assert all(type(value) is torch.Tensor and value.shape == (0, ) for value in model.state_dict().values())
+            assert all(value.shape == torch.Size([0]) for value in model.state_dict().values())
             model.to(device()).zero_grad()
 
     def test_values_that_leave_torch_are_whole(self):
@@ -296,6 +341,15 @@ class TestReleasedParameters(DistributedTest):
         weight.data.clamp_(max=0.125)
         want = torch.where(before.bfloat16() > 0.125, 0.125, before)
         assert torch.equal(deepspeed.utils.safe_get_full_fp32_param(weight), want)
+
+    def test_a_write_to_a_state_dict_is_refused(self):
+        entries = list(self.models()[1].state_dict().values())
+        for write in (lambda: entries[0].data.copy_(entries[0] / 2),
+                      lambda: torch._foreach_lerp_(entries, entries, 0.5)):
+            with pytest.raises(RuntimeError, match=r"would change nothing. Use model.parameters\(\)"):
+                write()
+        torch.save(entries, file := io.BytesIO())
+        assert type(torch.load(io.BytesIO(file.getvalue()))[0]) is type(copy.deepcopy(entries)[0]) is torch.Tensor
 
     def test_what_cannot_be_done_is_named(self):
         weight = self.models()[1][0].weight
