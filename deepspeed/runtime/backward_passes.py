@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """Tells a backward that trains from one that only returns gradients, as torch.autograd.grad does."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -39,6 +40,22 @@ def trains(params: Iterable[torch.Tensor]) -> bool:
     with torch.enable_grad():
         return any(
             will_run(torch.autograd.graph.get_gradient_edge(param).node) for param in params if param.requires_grad)
+
+
+def first_order_only(what: str, fix: str) -> Callable[[Callable], Callable]:
+    """For a Function's backward that builds no graph. once_differentiable would leave its terms out in silence."""
+
+    def decorate(backward: Callable) -> Callable:
+
+        @functools.wraps(backward)
+        def run(ctx: Any, *grads: torch.Tensor) -> Any:
+            if torch.is_grad_enabled():
+                raise RuntimeError(f"A backward with create_graph=True cannot pass {what}. {fix}")
+            return backward(ctx, *grads)
+
+        return run
+
+    return decorate
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from deepspeed import comm as dist
 from deepspeed.utils.patching import Patch
+from deepspeed.runtime.backward_passes import first_order_only
 
 from .config import AttentionSplit
 from .timing import ExchangeTimer
@@ -195,5 +196,6 @@ class _Gather(torch.autograd.Function):
         return gather_sequence(tensor, group, dim), tensor.new_empty(0)
 
     @staticmethod
+    @first_order_only("a gather of the whole sequence", "Use a sequence-parallel size of 1.")
     def backward(ctx: Any, grad: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return reduce_scatter_sequence(grad, ctx.group, ctx.dim), None, None

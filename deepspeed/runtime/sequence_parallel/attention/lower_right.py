@@ -6,7 +6,8 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
+
+from deepspeed.runtime.backward_passes import first_order_only
 
 from .sdpa_backends import compute_dtype
 
@@ -41,7 +42,7 @@ class _LowerRight(torch.autograd.Function):
         return output
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("sdpa on gathered keys", "Use eager attention.")
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         query, key, value, output, log_sum = ctx.saved_tensors
         backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward

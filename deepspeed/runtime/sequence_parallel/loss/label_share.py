@@ -28,7 +28,7 @@ class LabelShare:
         self._count, self._labelled, self._tokens = 0, 0.0, 0.0
 
     def count(self, context: SequenceContext | None, inputs: dict, weight: torch.Tensor | float | None) -> None:
-        """One training forward, of a slice or a whole batch. A `weight` of 0 marks a filler, or a batch without labels."""
+        """One training forward, of a slice or a whole batch. Fillers and batches without labels weigh 0."""
         labels = inputs["shift_labels"] if inputs.get("shift_labels") is not None else inputs.get("labels")
         if not torch.is_tensor(labels) or labels.shape != getattr(tokens_of(inputs), "shape", ())[:2]:
             return

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import get_gradient_edge
 
 from deepspeed.utils.patching import Patch
+from deepspeed.runtime.backward_passes import first_order_only
 
 from ..attention.strategy import AttentionKernel, AttentionPlan, plan_attention
 from ..context import SequenceContext, use_context
@@ -255,7 +255,7 @@ class _UpToAttention(torch.autograd.Function):
         return torch.empty_like(kept)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("tiled layers", 'Set "tiled_layers" to false in sequence_parallel.')
     def backward(ctx: Any, empty: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         return None, empty, *ctx.link.unfinished.pop()()
 
@@ -268,7 +268,7 @@ class _AfterAttention(torch.autograd.Function):
         return link.passes.values(tensors)
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("tiled layers", 'Set "tiled_layers" to false in sequence_parallel.')
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         link = ctx.link
         link.unfinished.append(link.passes.start_gradients(link.keeper.saved_tensors, link.needed, grad))

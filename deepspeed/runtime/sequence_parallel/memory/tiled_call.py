@@ -15,10 +15,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.autograd.function import once_differentiable
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import get_device_states, set_device_states
 
+from deepspeed.runtime.backward_passes import first_order_only
 from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.runtime.zero.utils import is_zero_param
 from deepspeed.sequence.linear_cross_entropy import _accumulate_matmul
@@ -242,7 +242,7 @@ class _Recomputed(torch.autograd.Function):
         return output()
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("a tiled loss or MLP", 'Set "tiled_loss" and "tiled_mlp" to false in sequence_parallel.')
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         tensors = ctx.keeper.saved_tensors
         # With None, an older torch would run the keeper on another thread, and so reorder ZeRO's reductions.
@@ -262,7 +262,7 @@ class _Summed(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
+    @first_order_only("a tiled loss or MLP", 'Set "tiled_loss" and "tiled_mlp" to false in sequence_parallel.')
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         # With no dimension, the scale would be rounded to 16 bits first.
         return None, *(None if grad is None else torch.mul(

@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from deepspeed.runtime.backward_passes import first_order_only
 from deepspeed.runtime.deferred_outputs import DeferredOutput
 from deepspeed.utils import log_dist_once, logger
 
@@ -266,6 +267,7 @@ class _Root(torch.autograd.Function):
         return WholeTensor.new_storage(rows)
 
     @staticmethod
+    @first_order_only("an output that stands for the whole sequence", "Use a sequence-parallel size of 1.")
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         rows: Rows = ctx.rows
         formula = rows.formula.map(lambda tensor: tensor.detach().requires_grad_(tensor.requires_grad))

@@ -19,6 +19,7 @@ from torch.distributed import ProcessGroup
 
 from deepspeed import comm as dist
 from deepspeed.comm.store_barrier import StoreBarrier
+from deepspeed.runtime.backward_passes import first_order_only
 
 from ..context import SliceLayout
 from ..memory.tiled_call import TiledCall, recomputed, summed
@@ -156,5 +157,6 @@ class _Sum(torch.autograd.Function):
         return share.detach()
 
     @staticmethod
+    @first_order_only("a sum over split tokens", "Use a sequence-parallel size of 1.")
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None]:
         return ctx.tokens.sum_of_gradients(grad), None

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from deepspeed import comm as dist
 from deepspeed.runtime.zero.per_parameter.layouts import shape_of
+from deepspeed.utils.patching import Patch
 
 KEY = "zero_optimization.elementwise_optimizer"
 
@@ -25,6 +25,8 @@ _ELEMENTWISE = (*(f"torch.optim.{name}."
                 *(f"deepspeed.runtime.{name}." for name in ("zero.muon", "zenflow", "reflow", "superoffload")),
                 "transformers.optimization.AdamW.", "lion_pytorch.")
 _QUANTIZED = ("bitsandbytes.optim.", "torchao.optim.", "torchao.prototype.low_bit_optim.")
+_COLLECTIVES = ("all_reduce all_gather all_gather_into_tensor broadcast reduce reduce_scatter reduce_scatter_tensor "
+                "all_to_all all_to_all_single gather scatter send recv isend irecv batch_isend_irecv").split()
 
 
 class Kind(enum.Enum):
@@ -57,15 +59,20 @@ def _items(value: object) -> list:
 
 
 def why_not_by_tensor(optimizer: Any) -> str | None:
-    """Why ranks cannot each step their own tensors, by a trial on two small ones. Call it on every rank."""
-    world = dist.get_world_group()
-    collectives = world._get_sequence_number_for_group()
+    """Why ranks cannot each step their own tensors, by a trial on two small ones."""
+    collectives = []
+
+    def refuse(*args: object, **_: object) -> None:
+        collectives.append(args)
+        raise NotImplementedError
+
     try:
-        alone, together = _trial(optimizer, 1), _trial(optimizer, 2)
+        with Patch(torch.distributed, **dict.fromkeys(_COLLECTIVES, refuse)), torch.compiler.set_stance("force_eager"):
+            alone, together = _trial(optimizer, 1), _trial(optimizer, 2)
     except Exception:
         # It needs more than a group's settings. Its real step will say what, if that fails too.
         alone = together = torch.zeros(())
-    if world._get_sequence_number_for_group() != collectives:
+    if collectives:
         return "communicates between ranks by itself. Use its single-device form, which ZeRO shares out"
     if not torch.allclose(alone, together, equal_nan=True):
         return ("moves each parameter by what it sees of the others, and no rank has them all. Turn that off, or use "

@@ -5,33 +5,31 @@
 
 import functools
 import inspect
-import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from deepspeed import comm as dist
-from deepspeed.checkpoint.universal_states import OTHER_GROUPS, PARAMETER_STATES, load_parameter_states
+from deepspeed.checkpoint.universal_states import load_parameter_states
 from deepspeed.comm.store_barrier import wait_for_all
 from deepspeed.runtime.rollback import undo_on_failure
 from deepspeed.runtime.utils import is_optimized_parameter
-from deepspeed.runtime.zero.per_parameter import gradient_stores, layouts, rebuild
+from deepspeed.runtime.zero.per_parameter import gradient_stores, layouts, rebuild, saved_state
 from deepspeed.runtime.zero.per_parameter.edited_weights import EditedWeights
 from deepspeed.runtime.zero.per_parameter.flat_steps import FlatSteps
 from deepspeed.runtime.zero.per_parameter.gradients import GradientWindow
 from deepspeed.runtime.zero.per_parameter.groups import Groups
 from deepspeed.runtime.zero.per_parameter.optimizer_kinds import KEY, Kind, kind_of, parts_of, why_not_by_tensor
+from deepspeed.runtime.zero.per_parameter.own_methods import OwnMethods
 from deepspeed.runtime.zero.per_parameter.states import States
 from deepspeed.runtime.zero.per_parameter.steps import CarriedState, Steps
 from deepspeed.runtime.zero.per_parameter.whole_steps import WholeSteps
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
-from deepspeed.utils import log_dist_once
-from deepspeed.utils.patching import Handles, Patch
+from deepspeed.utils.patching import Handles
 
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
@@ -55,7 +53,7 @@ class PerParameter:
     def __init__(self, engine: "DeepSpeedEngine", optimizer: Any) -> None:
         self.optimizer, self.groups, self.names = optimizer, Groups(optimizer), engine.param_names
         self.stage, self._unsupported = int(engine.zero_optimization_stage()), _unsupported_feature(engine)
-        self._plain_divisor = functools.partial(_plain_divisor, weakref.ref(engine))
+        self._engine, self._steps_taken = weakref.ref(engine), 0
         self._used: set[nn.Parameter] = set()
         self._patches, self._is_retired, self._was_replaced = Handles(), False, False
         self.waiting_state: dict[nn.Parameter, dict] = {}
@@ -97,16 +95,8 @@ class PerParameter:
         self.zero = zero
         carried = vars(self.optimizer).pop(_CARRIED, {})
         self.take_layout(carried | self._take_plain_state())
-        optimizer = self.optimizer
         self._patches.add(
-            Patch(optimizer,
-                  __getstate__=self._state_to_pickle,
-                  state_dict=functools.partial(self._own_state_dict, optimizer.state_dict),
-                  load_state_dict=functools.partial(self._load_own_state_dict, optimizer.load_state_dict)).install())
-        if hasattr(optimizer, "_optimizer_step_pre_hooks"):
-            stack = ExitStack()
-            self._patches.add(optimizer.register_step_pre_hook(lambda *_: self._before_own_step(stack)),
-                              optimizer.register_step_post_hook(lambda *_: stack.close()))
+            OwnMethods(self, lambda: (self._steps_taken, getattr(self._engine(), "micro_steps", 0))).install())
 
     def _take_plain_state(self) -> dict[nn.Parameter, CarriedState]:
         """What the constructor, load_state_dict or earlier steps have put under the model's own parameters."""
@@ -132,7 +122,7 @@ class PerParameter:
             store = gradient_stores.ReplicatedGradients if hasattr(zero, "bf16_groups") else store
             self.edits = EditedWeights(self.layout)
         self.gradients = GradientWindow(store(self.layout), self.names, self._plain_divisor)
-        self._choose_steps(self.kind)
+        self.choose_steps(self.kind)
         carried |= {param: CarriedState(entries) for param, entries in self.waiting_state.items() if entries}
         self.steps.put_in(carried)
         self.waiting_state.clear()
@@ -143,14 +133,17 @@ class PerParameter:
         self._frozen = [param for param in self.every_parameter() if param not in self.layout.places]
         zero.per_parameter = self
 
-    def _choose_steps(self, kind: Kind) -> None:
+    def _plain_divisor(self) -> int:
+        return 1 if (engine := self._engine()) is None else engine._divisor_of_backward()
+
+    def choose_steps(self, kind: Kind) -> None:
         self.kind = kind
         self.steps = (WholeSteps(self.layout, self.names, self.groups) if kind is Kind.WHOLE_TENSORS else FlatSteps(
             self.layout, self.names, is_quantized=kind is Kind.QUANTIZED))
         self.gradients.whole_steps = self.steps if kind is Kind.WHOLE_TENSORS else None
-        self._wrap_state()
+        self.wrap_state()
 
-    def _wrap_state(self) -> None:
+    def wrap_state(self) -> None:
         if (state := vars(self.optimizer).get("state")) is not None:
             self._state = States(self.steps, dict(state), self.waiting_state)
             for part in parts_of(self.optimizer):
@@ -172,7 +165,7 @@ class PerParameter:
             carried = self._take_plain_state()
             if not self.optimizer.state:
                 self.steps.reset()
-            self._wrap_state()
+            self.wrap_state()
             self.steps.put_in(carried)
         if held is None:
             with torch._C.DisableTorchFunctionSubclass():
@@ -255,6 +248,7 @@ class PerParameter:
 
     def step(self, method: Callable, *args: object, **kwargs: object) -> Any:
         self.check_can_train()
+        self._steps_taken += 1
         self.follow_changes()
         self.keep_edits()
         with self.groups.hidden():
@@ -279,17 +273,7 @@ class PerParameter:
     def state_dict(self, method: Callable) -> dict:
         self.check_is_current()
         self.keep_edits(replaced=False)
-        return self._save(functools.partial(self.on_flat_groups, method))
-
-    def _save(self, state_dict: Callable[[], dict]) -> dict:
-        others = {
-            at: {
-                key: value
-                for key, value in group.items() if key != "params"
-            }
-            for at, group in self.groups.others().items()
-        }
-        return self.steps.save(state_dict) | ({OTHER_GROUPS: others} if others else {})
+        return saved_state.save(self, functools.partial(self.on_flat_groups, method))
 
     def load_state_dict(self, method: Callable, *args: object, **kwargs: object) -> None:
         self.check_is_current()
@@ -301,66 +285,7 @@ class PerParameter:
         else:
             of_ranks = given["state_dict_list"]
             saved = of_ranks[min(dist.get_rank(self.zero.dp_process_group), len(of_ranks) - 1)]
-        self._load(saved, method, *args, **kwargs)
-
-    def _load(self, state_dict: dict, method: Callable, *args: object, **kwargs: object) -> None:
-        saved = state_dict.get(PARAMETER_STATES)
-        is_whole = saved is not None and all(isinstance(entry, list) for entry in saved.values())
-        if is_whole and self.kind is not Kind.WHOLE_TENSORS:
-            raise ZeRORuntimeException(f'This optimizer state is for whole tensors. Set "{KEY}" to false.')
-        with self.groups.hidden():
-            method(*args, **kwargs)
-            state = getattr(self.optimizer, "state", {})
-            if self.kind is Kind.WHOLE_TENSORS and not is_whole and any(map(state.get, self.layout.masters)):
-                log_dist_once(
-                    f"This checkpoint has {type(self.optimizer).__name__}'s state for flat shards, so the run goes on "
-                    "with those, which is right only if it treats each element by itself. For whole tensors, load "
-                    "with load_optimizer_states=False.",
-                    ranks=[0],
-                    level=logging.WARNING)
-                self._choose_steps(Kind.ELEMENTWISE)
-            self._wrap_state()
-            self.steps.load(saved or {})
-        for at, group in self.groups.others().items():
-            group.update(state_dict.get(OTHER_GROUPS, {}).get(at, {}))
-
-    # In place of the methods of the script's own optimizer.
-
-    def _with_buffers(self, method: Callable, *args: object) -> Any:
-        with self.groups.hidden(), ExitStack() as stack:
-            if self.stage == 3:
-                self.zero._set_fp32_optimizer_param_groups()
-                stack.callback(self.zero._clear_fp32_optimizer_param_groups)
-            return method(*args)
-
-    def _own_state_dict(self, method: Callable) -> dict:
-        return method() if self.groups.is_hidden() else self._save(functools.partial(self._with_buffers, method))
-
-    def _load_own_state_dict(self, method: Callable, state_dict: dict) -> None:
-        if self.groups.is_hidden():
-            return method(state_dict)
-        self._load(state_dict, self._with_buffers, method, state_dict)
-
-    def _state_to_pickle(self) -> dict:
-        """With ZeRO's groups, since the model's parameters now refer to process groups."""
-        with self.groups.hidden():
-            kind: Any = type(self.optimizer)
-            state = kind.__getstate__(self.optimizer)
-            return state | {"param_groups": [dict(group) for group in self.groups.inner]}
-
-    def _before_own_step(self, stack: ExitStack) -> None:
-        if self.groups.is_hidden():
-            return
-        log_dist_once("optimizer.step() does nothing under ZeRO. engine.step() makes the update.",
-                      ranks=[0],
-                      level=logging.WARNING)
-        stack.enter_context(self.groups.hidden())
-        for group in self.groups.inner:
-            stack.enter_context(Patch(group, params=[]))
-
-
-def _plain_divisor(engine: "weakref.ref[DeepSpeedEngine]") -> int:
-    return 1 if (alive := engine()) is None else alive._divisor_of_backward()
+        saved_state.load(self, saved, functools.partial(method, *args, **kwargs))
 
 
 def _earlier_holders(optimizer: Any) -> set[PerParameter]:

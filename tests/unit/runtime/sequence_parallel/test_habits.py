@@ -20,11 +20,11 @@ from unit.util import logged_warnings
 class Script:
     """Gives a habit the model, its engine, and the loss of a batch."""
 
-    def __init__(self, setup, make_optimizer, prepare):
+    def __init__(self, setup, make_optimizer, prepare, **keys):
         self.is_split, self.model = setup is not None, prepare(tiny_model(attention="eager")).to(device())
         self.start, self.optimizer = whole_weights(self.model), make_optimizer(self.model.parameters())
         if self.is_split:
-            config = Run(SETUPS[setup]).config(sequence_parallel=dict(size=2))
+            config = Run(SETUPS[setup]).config(sequence_parallel=dict(size=2, **keys))
             self.engine = deepspeed.initialize(model=self.model, optimizer=self.optimizer, config=config)[0]
         else:
             self.engine = Loop(self.model, self.optimizer, 1, None)
@@ -93,6 +93,31 @@ def retain_graph(script):
         script.engine.step()
 
 
+def embedded(script, seed):
+    """The loss, and the embeddings that it came from."""
+    kept = []
+    handle = script.model.get_input_embeddings().register_forward_hook(lambda *args: kept.append(args[2]))
+    loss = script.loss(seed)
+    handle.remove()
+    return loss, kept[0]
+
+
+def adversarial_embeddings(script):
+    slope, = torch.autograd.grad(*embedded(script, 0))
+    script.model.get_input_embeddings().register_forward_hook(lambda *args: args[2] + 0.5 * slope)
+    script.train(0)
+
+
+def gradient_penalty(script):
+    loss, embeddings = embedded(script, 0)
+    slope, = torch.autograd.grad(loss, embeddings, create_graph=True)
+    term = slope.square().sum()
+    if script.is_split:
+        term = deepspeed.sequence_parallel_loss(term, torch.zeros(1, dtype=torch.long), reduction="sum") * 2
+    script.engine.backward(loss + term)
+    script.engine.step()
+
+
 def two_forwards(script):
     for seed in range(2):
         script.engine.backward(script.loss(seed) - 0.5 * script.loss(seed + 5))
@@ -125,6 +150,10 @@ def checkpointed_with_lora(model):
     return scripts.with_lora(checkpointed(model), target_modules=["q_proj", "down_proj"])
 
 
+def with_a_router(_):
+    return tiny_model("mixtral", "eager", num_local_experts=2, output_router_logits=True)
+
+
 def partly_frozen(model):
     model.model.layers[0].requires_grad_(False)
     return model
@@ -134,10 +163,10 @@ def adafactor(params):
     return torch.optim.Adafactor(params, lr=0.02, eps=(1e-2, 1e-3))
 
 
-def assert_as_in_pytorch(habit, setup, make_optimizer=sgd, prepare=as_it_is):
+def assert_as_in_pytorch(habit, setup, make_optimizer=sgd, prepare=as_it_is, **keys):
     updates = []
     for each in (None, setup):
-        habit(script := Script(each, make_optimizer, prepare))
+        habit(script := Script(each, make_optimizer, prepare, **keys))
         updates.append({name: value - script.start[name] for name, value in whole_weights(script.model).items()})
     errors = relative_errors(*reversed(updates), floor=0.1)
     assert max(errors.values()) <= TOLERANCE, max(errors, key=errors.get)
@@ -147,9 +176,20 @@ class TestHabits(DistributedTest):
 
     @pytest.mark.parametrize("setup", ["1", "2", "3", "3 offload"])
     @cases(clip_and_drop, gradients_are_put_back, gradients_from_autograd, l2_penalty, embeddings_as_the_head,
-           retain_graph, inference_mode)
+           retain_graph, inference_mode, adversarial_embeddings)
     def test_as_in_pytorch(self, script, setup):
         assert_as_in_pytorch(script, setup)
+
+    @pytest.mark.parametrize("setup, strategy", [("1", "auto"), ("2", "auto"), ("3", "auto"), ("3", "gathered_keys")])
+    def test_a_gradient_penalty(self, setup, strategy):
+        assert_as_in_pytorch(gradient_penalty, setup, tiled_loss=False, attention_strategy=strategy)
+
+    @pytest.mark.parametrize("prepare, keys, fix", [(as_it_is, {}, '"tiled_loss"'),
+                                                    (as_it_is, dict(tiled_loss=False, tiled_mlp=True), '"tiled_mlp"'),
+                                                    (with_a_router, dict(tiled_loss=False), "size of 1")])
+    def test_what_has_no_second_derivative_is_named(self, prepare, keys, fix):
+        with pytest.raises(RuntimeError, match=f"create_graph=True cannot pass.*{fix}"):
+            gradient_penalty(Script("3", sgd, prepare, **keys))
 
     @pytest.mark.parametrize("setup", "23")
     @pytest.mark.parametrize("prepare", [checkpointed, checkpointed_with_lora])

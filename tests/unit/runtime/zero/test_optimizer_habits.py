@@ -7,7 +7,10 @@ import collections
 import copy
 import pickle
 import types
+from functools import partial
+from unittest import mock
 
+import bitsandbytes
 import pytest
 import torch
 import transformers
@@ -20,9 +23,10 @@ from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import safe_get_full_optimizer_state, set_z3_leaf_modules
 from unit.common import DistributedTest
+from unit.oracle import whole_weights
 from unit.runtime.zero.habits import (SETUPS, Run, adamw, assert_as_in_pytorch, at_every_stage, cases, in_every_setup,
                                       network, sgd)
-from unit.util import logged_warnings
+from unit.util import fp16_on_any_cpu, logged_warnings
 
 needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="torch has Muon from 2.9 on")
 
@@ -257,6 +261,28 @@ class TestHabits(DistributedTest):
 
         assert_as_in_pytorch(with_cpu_adam, SETUPS.get(setup, partly))
 
+    @pytest.mark.parametrize("setup", "23")
+    @cases(idle_heads, factored_state)
+    def test_with_autocasts_loss_scale(self, script, setup):
+        autocast = dict(SETUPS[setup], torch_autocast=dict(enabled=True, dtype="float16"))
+        with fp16_on_any_cpu(), mock.patch.object(torch.amp, "GradScaler", partial(torch.amp.GradScaler,
+                                                                                   init_scale=64)):
+            assert_as_in_pytorch(script, autocast, tolerance=0.02)
+
+    @pytest.mark.parametrize("setup", "23")
+    def test_an_8_bit_optimizer(self, setup):
+        """At these sizes its state is in 32 bits."""
+        make = partial(bitsandbytes.optim.AdamW8bit, lr=0.05, eps=0.01, weight_decay=0.3)
+        run = Run(SETUPS[setup])
+        model = run.model(Heads)
+        use_heads(run, run.engine(model, optimizer := make(model.parameters())), [0, 1])
+        moved = {name for name, value in whole_weights(model).items() if not torch.equal(value, run.start[name])}
+        assert {name.rpartition(".")[0] for name in moved} == {"body", "heads.0", "heads.1"}
+        with pytest.raises(RuntimeError, match="quantizes its state.*elementwise_optimizer"):
+            optimizer.state[model.body.weight].clear()
+        whole = dict(SETUPS[setup], zero=dict(elementwise_optimizer=False))
+        assert_as_in_pytorch(partial(idle_heads, make=make), whole)
+
     @pytest.mark.world_size(3)
     @at_every_stage
     @cases(groups_change, idle_heads, factored_state_and_unfreezing)
@@ -334,10 +360,17 @@ class TestHabits(DistributedTest):
 
         def script(run):
             engine = run.engine(model := run.model(), optimizer := sgd(model.parameters()))
-            engine.backward(run.loss(engine, 0))
+            for seed in range(2):
+                engine.backward(run.loss(engine, seed))
+                if run.is_sharded:
+                    optimizer.step()
+                engine.step()
             if run.is_sharded:
-                optimizer.step()
-            engine.step()
+                with pytest.raises(ZeRORuntimeException, match=r"engine.step\(\) makes the update"):
+                    for seed in range(2):
+                        engine.backward(run.loss(engine, seed))
+                        optimizer.step()
+                        optimizer.zero_grad()
             return model
 
         assert_as_in_pytorch(script, setup)

@@ -265,6 +265,11 @@ class TestHabits(DistributedTest):
 
         assert_as_in_pytorch(script, setup)
 
+    @pytest.mark.world_size(4)
+    @cases(l2_penalty, writes_between_steps, exponential_average)
+    def test_with_hpzs_second_copy(self, script):
+        assert_as_in_pytorch(script, dict(stage=3, zero=dict(zero_hpz_partition_size=2)))
+
     def test_an_engine_for_inference_comes_and_goes(self):
 
         def script(run):

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.distributed import ProcessGroup
 
+from deepspeed.runtime.backward_passes import first_order_only
 from deepspeed.runtime.hf_internals import models
 from deepspeed.runtime.hf_internals.names import is_pretrained_model
 from deepspeed.utils.patching import Handle, Handles
@@ -95,6 +96,7 @@ class _GatherTokens(torch.autograd.Function):
         return hidden_BsD.view_as(hidden_BsD), *whole
 
     @staticmethod
+    @first_order_only("a router's loss over split tokens", "Use a sequence-parallel size of 1.")
     def backward(ctx: Any, hidden_grad: torch.Tensor, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         own = [
             reduce_scatter_sequence(grad.unflatten(-2, (ctx.batch_size, -1)), ctx.group, -2).flatten(-3, -2)
