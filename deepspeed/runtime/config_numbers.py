@@ -4,6 +4,7 @@
 """Checks the numeric keys of the config's sections that have no pydantic model to do so."""
 
 import math
+import re
 from collections.abc import Iterator
 from numbers import Real
 
@@ -51,7 +52,7 @@ def check_numbers(config: dict) -> None:
     """Raises DeepSpeedConfigError, with the key, for a value that should be a number or a list of them."""
     for key, value in _values(config):
         if value is not None and not _is_numeric(value):
-            comma = " Write a fraction with a point, as in 0.5." if isinstance(value, str) and "," in value else ""
+            comma = " Write a fraction with a point, as in 0.5." if re.search(r"\d,\d+\D*$", str(value)) else ""
             raise DeepSpeedConfigError(f"{key} is {value!r} in the DeepSpeed config. It must be a number.{comma}")
 
 

@@ -166,7 +166,7 @@ def _subclass(behaviour: type, plain: type) -> type:
 
 
 def plain_class(param: object) -> Any:
-    return getattr(type(param), "plain_class", type(param))
+    return param.plain_class if isinstance(param, ShowsGradient) else type(param)
 
 
 def make_plain(param: torch.Tensor) -> None:
@@ -188,11 +188,13 @@ def show_gradient(param: torch.Tensor) -> None:
 
 def release(param: Any) -> None:
     """For a ZeRO-3 parameter that a module or the script is done with, be it freed or kept for later."""
+    if isinstance(param, GathersOnUse):
+        return
     attributes = vars(param)
     # ZeRO-Inference's INT4 parameters do not hold their values.
     if "ds_stays_plain" in attributes or "weight_quantized" in attributes or param.ds_active_sub_modules:
         return
     if shards.is_available(param) and shards.is_gathered_by_user(param):
         show_gradient(param)
-    elif not isinstance(param, GathersOnUse):
+    else:
         param.__class__ = _subclass(GathersOnUse, plain_class(param))

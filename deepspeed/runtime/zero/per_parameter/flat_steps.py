@@ -8,7 +8,7 @@ parameters with one history. The usual loop has one cohort, and never comes here
 """
 
 import copy
-from collections.abc import Iterator, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from deepspeed.runtime.zero.access.source import Source, joined
 from deepspeed.runtime.zero.per_parameter.groups import stepping
 from deepspeed.runtime.zero.per_parameter.layouts import Layout, length, shape_of
 from deepspeed.runtime.zero.per_parameter.optimizer_kinds import KEY
-from deepspeed.runtime.zero.per_parameter.steps import CarriedState, Steps
+from deepspeed.runtime.zero.per_parameter.steps import CarriedState, ParameterState, Steps
 
 # For each parameter, the dict that its cohort shares, or None while it has no state.
 Cohorts = dict[nn.Parameter, dict | None]
@@ -212,7 +212,7 @@ def _copy_unless_same(target: torch.Tensor, values: torch.Tensor) -> None:
         target.copy_(values)
 
 
-class _State(MutableMapping):
+class _State(ParameterState):
     """One parameter's entries. Its tensors are sharded, so what the script does with them is a collective."""
 
     def __init__(self, steps: FlatSteps, param: nn.Parameter) -> None:
@@ -233,15 +233,6 @@ class _State(MutableMapping):
         if (own := self._steps.own_entries(self._param)) is None:
             own = self._steps.cohorts(self._place.flat)[self._param] = {}
         return own
-
-    def __getitem__(self, key: str) -> Any:
-        return self._entries()[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries())
-
-    def __len__(self) -> int:
-        return len(self._entries())
 
     def __setitem__(self, key: str, value: Any) -> None:
         if torch.is_tensor(value) and key != "step" and (value.dim() or key in per_element(self.flat_state())):

@@ -90,7 +90,7 @@ class GradientWindow:
         self._before_adding(param)
         self.present.add(param)
         self._is_unsettled = True
-        if param in self._in_leaves and not is_filler(grad):
+        if self._in_leaves and param in self._in_leaves and not is_filler(grad):
             self._used_in_leaves.add(param)
         return None if (divisor := self.divisor()) == 1 else grad / divisor
 

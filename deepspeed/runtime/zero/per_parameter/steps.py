@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """What the two ways to step share: flat buffers or whole tensors."""
 
-from collections.abc import Hashable, MutableMapping
+from collections.abc import Hashable, Iterator, MutableMapping
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,22 @@ class CarriedState(NamedTuple):
     span: slice | None = None
     layout: Hashable = None
     owner: int | None = None
+
+
+class ParameterState(MutableMapping):
+    """What optimizer.state[param] is. It holds nothing, and finds its entries anew at each use."""
+
+    def _entries(self) -> dict:
+        raise NotImplementedError
+
+    def __getitem__(self, key: str) -> Any:
+        return self._entries()[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries())
+
+    def __len__(self) -> int:
+        return len(self._entries())
 
 
 class Steps:

@@ -27,7 +27,7 @@ from deepspeed.runtime.zero.access.source import Source, joined
 from deepspeed.runtime.zero.per_parameter.groups import Groups, stepping
 from deepspeed.runtime.zero.per_parameter.layouts import Layout, length, shape_of
 from deepspeed.runtime.zero.per_parameter.optimizer_kinds import parts_of
-from deepspeed.runtime.zero.per_parameter.steps import CarriedState, Steps
+from deepspeed.runtime.zero.per_parameter.steps import CarriedState, ParameterState, Steps
 from deepspeed.utils.patching import Patch
 
 # The elements of the parameters that one exchange serves. It bounds the buffers on the device.
@@ -253,7 +253,7 @@ def _from_rank(value: Any, rank: int, group: ProcessGroup) -> Any:
     return box[0]
 
 
-class _State(MutableMapping):
+class _State(ParameterState):
     """One parameter's entries, which only its owner has. So every use is a collective."""
 
     def __init__(self, steps: WholeSteps, param: nn.Parameter) -> None:
@@ -276,15 +276,6 @@ class _State(MutableMapping):
             key: ShardedTensor(_Entry(self, key, like))
             for key, like in per_element(outline).items()
         }
-
-    def __getitem__(self, key: str) -> Any:
-        return self._entries()[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._entries())
-
-    def __len__(self) -> int:
-        return len(self._entries())
 
     def __setitem__(self, key: str, value: Any) -> None:
         value = values_of(value).detach().clone() if torch.is_tensor(value) else value
