@@ -275,7 +275,8 @@ def inference_mode_between_steps(run):
         with torch.inference_mode():
             run.loss(engine, seed)
             model[0].weight.norm()
-        run.train(engine, [seed])
+        # With two, ZeRO-3 has a trace of the modules, and keeps for a backward what the next evaluation gathers.
+        run.train(engine, [seed, seed + 1])
     return model
 
 
