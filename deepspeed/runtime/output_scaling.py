@@ -14,6 +14,7 @@ from typing import cast
 import torch
 from torch.autograd.graph import Node
 
+from deepspeed.runtime.backward_passes import current_backward, current_node
 from deepspeed.runtime.compiler import lazy_disable
 
 
@@ -57,8 +58,8 @@ class _Scaling:
     def enter(self, grad: torch.Tensor) -> torch.Tensor:
         scaled = self._scale(grad)
         if scaled is not grad and self._may_nest and self._steps() > 1:
-            self._task = torch._C._current_graph_task_id()
-            self._hook_inner_uses(torch._C._current_autograd_node())
+            self._task = current_backward()
+            self._hook_inner_uses(current_node())
         return scaled
 
     def _hook_inner_uses(self, root: Node) -> None:
@@ -75,7 +76,7 @@ class _Scaling:
                 node.register_hook(functools.partial(self._undo, to_output))
 
     def _undo(self, to_output: list[bool], grads: tuple, _: tuple) -> tuple:
-        if self._task != torch._C._current_graph_task_id():
+        if self._task != current_backward():
             return grads
         return tuple(grad * self._steps() if undo and grad is not None else grad
                      for grad, undo in zip(grads, to_output, strict=True))

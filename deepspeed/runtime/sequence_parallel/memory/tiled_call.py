@@ -180,8 +180,7 @@ def own_saved_tensors() -> saved_tensors_hooks:
 
 def _is_switch(key: str, value: object) -> bool:
     items = value.values() if type(value) is dict else value if type(value) is list else [value]
-    is_zeros = key.startswith(("ds_", "applied_pre_backward"))
-    return not is_zeros and all(isinstance(item, (bool, int, float, str)) for item in items)
+    return not key.startswith("ds_") and all(isinstance(item, (bool, int, float, str)) for item in items)
 
 
 def recomputed(call: TiledCall, tensors: Tensors, output: Callable[[], torch.Tensor] | None = None) -> torch.Tensor:

@@ -19,7 +19,7 @@ from torch.distributed import ProcessGroup
 
 from deepspeed import comm as dist
 from deepspeed.comm.store_barrier import StoreBarrier
-from deepspeed.runtime.backward_passes import first_order_only
+from deepspeed.runtime.backward_passes import first_order_only, in_backward
 
 from ..context import SliceLayout
 from ..memory.tiled_call import TiledCall, recomputed, summed
@@ -68,7 +68,7 @@ class Tokens:
 
     def sum_over_ranks(self, share: torch.Tensor) -> torch.Tensor:
         """A collective, in forward and in backward. It may overwrite `share`."""
-        if not self.in_forward and torch._C._current_graph_task_id() == -1:
+        if not self.in_forward and not in_backward():
             StoreBarrier("Reading a sequence-parallel model's logits or hidden states",
                          self.group).wait(_ON_ALL_RANKS, fail_if_alone=True)
         if share.dtype == torch.bool:

@@ -8,8 +8,7 @@ In its module's forward and backward it is a plain nn.Parameter, so kernels and 
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from types import new_class
 from typing import Any
 
@@ -102,17 +101,11 @@ def _call(func: Callable, types: tuple, args: tuple, kwargs: dict) -> Any:
 
 def _call_on_placeholders(func: Callable, args: tuple, kwargs: dict) -> Any:
     """Unlike _plain_calls, it leaves the other tensor subclasses at work."""
-    with _as_plain(tensors_in((*args, *kwargs.values()))):
-        return func(*args, **kwargs)
-
-
-@contextmanager
-def _as_plain(tensors: Iterable[torch.Tensor]) -> Iterator[None]:
-    params = [tensor for tensor in tensors if isinstance(tensor, GathersOnUse)]
+    params = [tensor for tensor in tensors_in((*args, *kwargs.values())) if isinstance(tensor, GathersOnUse)]
     for param in params:
         make_plain(param)
     try:
-        yield
+        return func(*args, **kwargs)
     finally:
         for param in params:
             release(param)

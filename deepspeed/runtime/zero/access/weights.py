@@ -16,8 +16,8 @@ from deepspeed.runtime.zero.access.sharded_tensor import ShardedTensor
 from deepspeed.runtime.zero.access.source import Kept, Source
 from deepspeed.runtime.zero.hooks import prefetches
 from deepspeed.runtime.zero.sharding import shards
+from deepspeed.runtime.zero.sharding.write_check import name_in_errors
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
-from deepspeed.utils.debug import param_names
 
 _GUARDED = "deepspeed_has_shape"
 # Those that `.data` and detach() have handed out.
@@ -33,7 +33,7 @@ class Weights(Source):
         self.param, self.group = param, param.ds_process_group
         self.key = f"weights/{self.group.group_name}/{param.ds_serial}"
         self.shape, self.dtype, self.device, self.layout = param.ds_shape, param.dtype, param.device, self.group
-        self.name = param_names[param] if param in param_names else f"a parameter of shape {tuple(self.shape)}"
+        self.name = name_in_errors(param)
 
     @property
     def span(self) -> slice | None:  # type: ignore[override]

@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from deepspeed.comm.flags import all_reduce_any
-from deepspeed.runtime.backward_passes import current_backward
+from deepspeed.runtime.backward_passes import at_end_of_backward, current_backward
 from deepspeed.runtime.zero.hooks.routed_experts import is_leaf_by_default
 from deepspeed.runtime.zero.sharding.zero_parameter import ZeroParameter
 from deepspeed.runtime.zero.utils import apply_to_tensors_only
@@ -154,6 +154,6 @@ class _Join(torch.autograd.Function):
         # A reentrant checkpoint in the leaf delivers gradients early, for the experts of this rank alone.
         _set_ready(ctx.params, False)
         # A backward that asks only for an input's gradient runs no anchor.
-        torch.autograd.Variable._execution_engine.queue_callback(partial(_set_ready, ctx.params, True))
+        at_end_of_backward(partial(_set_ready, ctx.params, True))
         # Not None, for which an older torch would leave the device's thread, and so its order.
         return grad, None, *[grad.new_zeros(()).real] * ctx.count

@@ -29,14 +29,14 @@ class SecondOrder:
 
     def follow(self, root: Any) -> None:
         """Call it from a hook of a backward that builds a graph, before `root` runs."""
-        for node in _walk([root], _SEEN):
+        for node in _walk([root]):
             node.register_hook(self._after)
 
     def _after(self, grads: tuple, _: tuple) -> None:
         if not torch.is_grad_enabled():
             return
         needed = self._held + [param for param in self._params if param.ds_active_sub_modules]
-        made = list(_walk((grad.grad_fn for grad in grads if grad is not None), _SEEN))
+        made = list(_walk(grad.grad_fn for grad in grads if grad is not None))
         for node in made:
             node.register_hook(self._after)
         # The new graph also leads back into the middle of the old one.
@@ -58,20 +58,21 @@ class SecondOrder:
         for param in params:
             if shards.is_available(param) and not param.ds_active_sub_modules:
                 param.partition()
-        self._held = [param for param in self._held if param not in set(params)]
+        released = set(params)
+        self._held = [param for param in self._held if param not in released]
 
 
-def _walk(roots: Iterable[Any], mark: str) -> Iterator[Any]:
+def _walk(roots: Iterable[Any]) -> Iterator[Any]:
     """The nodes that have not been seen, without the leaves."""
     stack = list(roots)
     while stack:
         node = stack.pop()
-        if node is None or mark in node.metadata:
+        if node is None or _SEEN in node.metadata:
             continue
         if hasattr(node, "variable"):
             if has_shard(node.variable):
                 weights.keep_shape(node)
             continue
-        node.metadata[mark] = True
+        node.metadata[_SEEN] = True
         stack += [child for child, _ in node.next_functions]
         yield node

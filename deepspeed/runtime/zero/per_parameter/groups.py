@@ -27,19 +27,16 @@ class Groups:
     def is_hidden(self) -> bool:
         return self._hidden is not None
 
-    def every(self) -> list[dict]:
-        """The script's groups."""
-        return self.optimizer.param_groups if self._hidden is None else [group for group, _ in self._hidden[1]]
-
-    def members_hidden(self) -> list[tuple[dict, list]]:
-        """While ZeRO's groups are in place: the script's, each with its parameters."""
-        assert self._hidden is not None
-        return self._hidden[1]
+    def outer(self) -> list[tuple[dict, list]]:
+        """The script's groups, each with its parameters, whichever list is in place."""
+        if self._hidden is not None:
+            return self._hidden[1]
+        return [(group, group["params"]) for group in self.optimizer.param_groups]
 
     def others(self) -> dict[int, dict]:
         """By position, those that ZeRO lacks. A scheduler moves their rates too."""
         inner = set(map(id, self.inner))
-        return {at: group for at, group in enumerate(self.every()) if id(group) not in inner}
+        return {at: group for at, (group, _) in enumerate(self.outer()) if id(group) not in inner}
 
     def offer(self, is_wanted: Callable[[list[nn.Parameter]], bool]) -> None:
         """Leave only the wanted groups, for a ZeRO optimizer's constructor to take."""
@@ -51,7 +48,7 @@ class Groups:
         if self._hidden is not None:
             return
         groups = self.optimizer.param_groups
-        self._hidden = groups, [(group, group["params"]) for group in groups]
+        self._hidden = groups, self.outer()
         for group, flats in zip(self.inner, self._flats, strict=True):
             group["params"] = flats
         # An optimizer that wraps another shares the list with it.

@@ -34,7 +34,10 @@ def rebuild(support: "PerParameter", held: set[nn.Parameter]) -> None:
     zero, old, window = support.zero, support.layout, support.gradients
     _check(support, held)
     was_in_window = bool(window.present)
-    gradients = {param: window.read(param).clone() for param in old.places if param in window.present & held}
+    gradients = {
+        param: window.read(param).clone()
+        for param in old.places if param in window.present and param in held
+    }
     states = support.steps.export()
     window.remove()
     for hook in zero._grad_acc_hooks:

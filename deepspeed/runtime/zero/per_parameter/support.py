@@ -194,8 +194,8 @@ class PerParameter:
     def hold_as_saved(self, shapes: list[dict] | None) -> None:
         """Before a load: the run that saved may have unfrozen parameters that are frozen now, or frozen others."""
         by_name = {self.names.get(param): param for param in self.every_parameter()}
-        names = [name for group in shapes or () for name in group]
-        self.follow_changes([by_name[name] for name in names] if names and by_name.keys() >= set(names) and all(
+        names = {name for group in shapes or () for name in group}
+        self.follow_changes([by_name[name] for name in names] if names and by_name.keys() >= names and all(
             name in names or not is_optimized_parameter(param) for name, param in by_name.items()) else None)
 
     def retire(self) -> None:

@@ -83,7 +83,7 @@ class WholeSteps(Steps):
         try:
             with ExitStack() as stack:
                 given = [(group, self._own_part(group, params, stand_ins, stack))
-                         for group, params in self._groups.members_hidden()]
+                         for group, params in self._groups.outer()]
                 for part in parts_of(optimizer):
                     stack.enter_context(Patch(vars(part), **self._tables(vars(part), stand_ins)))
                 stack.enter_context(stepping(optimizer, given))

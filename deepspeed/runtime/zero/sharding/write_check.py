@@ -23,7 +23,7 @@ class WriteCheck:
         """A collective. What to raise on every rank, if any rank has written."""
         written = [_state(param) != before for param, before in zip(self._params, self._before, strict=True)]
         votes = all_reduce_any(written, self._params[0].ds_process_group)
-        names = [_name(param) for param, vote in zip(self._params, votes, strict=True) if vote]
+        names = [name_in_errors(param) for param, vote in zip(self._params, votes, strict=True) if vote]
         if not names:
             return None
         return (f"Detected in-place modification of {', '.join(names)} inside GatheredParameters with "
@@ -36,5 +36,5 @@ def _state(param: ZeroParameter) -> tuple:
     return param._version, param.data_ptr(), zlib.crc32(content.data)
 
 
-def _name(param: ZeroParameter) -> str:
+def name_in_errors(param: ZeroParameter) -> str:
     return param_names[param] if param in param_names else f"a parameter of shape {tuple(param.ds_shape)}"
