@@ -79,7 +79,3 @@ def _reenter(forward: Callable, /, *args: object, **kwargs: object) -> Any:
 def carried_context(args: tuple, kwargs: dict) -> SequenceContext | None:
     """A layer's attention mask and its position_ids carry it."""
     return next(filter(None, map(context_of, (*args, *kwargs.values()))), None)
-
-
-def is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1

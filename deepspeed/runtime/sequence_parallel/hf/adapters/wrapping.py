@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from deepspeed.runtime.backward_passes import in_backward
 from deepspeed.runtime.hf_internals.names import is_pretrained_model
 from deepspeed.runtime.zero.hooks import gather_once
 from deepspeed.utils.method_patching import MethodPatch
@@ -16,7 +17,7 @@ from deepspeed.utils.patching import Handle
 
 from ...context import SequenceContext, current_context
 from .. import fullgraph
-from ..recomputation import carried_context, is_in_backward
+from ..recomputation import carried_context
 
 
 def wrap_forward(module: nn.Module, on_slice: Callable[..., Any]) -> Handle:
@@ -62,7 +63,7 @@ class _OnSlices:
     @torch.compiler.disable
     def _find_context(self, args: tuple, kwargs: dict) -> SequenceContext | None:
         context = current_context() or carried_context(args, kwargs)
-        if not is_in_backward():
+        if not in_backward():
             self._plain = context if context and context.is_plain else None
             self._had_a_slice = context is not None if torch.is_grad_enabled() else self._had_a_slice or bool(context)
         elif context is None and self._plain is not None:
