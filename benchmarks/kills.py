@@ -3,11 +3,12 @@
 # DeepSpeed Team
 """Kills ranks at seeded random moments while they save over a checkpoint and an export, and loads what is left.
 
-    python benchmarks/kills.py [--kills 100] [--seed 0] [--release]
+    python benchmarks/kills.py [--kills 100] [--seed 0] [--release | --background]
 
 Before each save every weight is set to the step's number, so a mix of two saves shows. It fails unless every load
 gives one whole step, no older than the last save that returned. With --release it runs 0.20.3, whose
-export is save_16bit_model. It always runs on the CPU.
+export is save_16bit_model. With --background the checkpoint is saved with async_save, and the weights change meanwhile.
+It always runs on the CPU.
 """
 
 import argparse
@@ -49,26 +50,39 @@ def make_engine() -> "DeepSpeedEngine":
     return deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
 
 
-def keep_saving(folder: Path, first_step: int, is_release: bool) -> None:
+def keep_saving(folder: Path, first_step: int, is_release: bool, in_background: bool) -> None:
     """Each save is noted in a journal before and after."""
     engine = make_engine()
     sys.stderr = open(os.devnull, "w")
-    saves = dict(checkpoint=lambda: engine.save_checkpoint(folder / "checkpoint", "last"),
-                 export=lambda: (engine.save_16bit_model if is_release else engine.save_pretrained)(folder / "export"))
+
+    def fill(value: int) -> None:
+        shards = [vars(param)["ds_tensor"] for param in engine.parameters()]
+        for tensor in (*engine.optimizer.fp32_partitioned_groups_flat, *shards):
+            tensor.data.fill_(value)
+
+    def note(event: str, kind: str) -> None:
+        if engine.global_rank == 0:
+            print(event, kind, engine.global_steps, file=journal)
+
     if is_release:
         CONFIG.save_pretrained(folder / "export")
     with open(folder / "journal", "a", buffering=1) as journal:
         for step in range(first_step, first_step + 1000):
             engine.global_steps = step
-            shards = [vars(param)["ds_tensor"] for param in engine.parameters()]
-            for tensor in (*engine.optimizer.fp32_partitioned_groups_flat, *shards):
-                tensor.data.fill_(step)
-            for kind, save in saves.items():
-                for event in ("begin", "end"):
-                    if engine.global_rank == 0:
-                        print(event, kind, step, file=journal)
-                    if event == "begin":
-                        save()
+            fill(step)
+            note("begin", "checkpoint")
+            if in_background:
+                engine.save_checkpoint(folder / "checkpoint", "last", async_save=True)
+                # As training would. None of it may reach the files.
+                fill(-1)
+                engine.wait_for_checkpoint()
+                fill(step)
+            else:
+                engine.save_checkpoint(folder / "checkpoint", "last")
+            note("end", "checkpoint")
+            note("begin", "export")
+            (engine.save_16bit_model if is_release else engine.save_pretrained)(folder / "export")
+            note("end", "export")
 
 
 def checkpoint_steps(folder: Path) -> set[float]:
@@ -91,9 +105,9 @@ def events(folder: Path) -> list[list[str]]:
     return [line.split() for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def kill_one(package: Path, folder: Path, number: int, rng: random.Random) -> str:
+def kill_one(package: Path, folder: Path, number: int, rng: random.Random, in_background: bool) -> str:
     """Start saving, and kill the ranks at a random moment. Returns which save was under way."""
-    processes, _ = start(package, RANKS, keep_saving, folder, 1000 * number, package == RELEASE)
+    processes, _ = start(package, RANKS, keep_saving, folder, 1000 * number, package == RELEASE, in_background)
     try:
         # Two full rounds come first, whose second is timed.
         times = []
@@ -132,7 +146,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--release", action="store_true")
+    ways = parser.add_mutually_exclusive_group()
+    ways.add_argument("--release", action="store_true")
+    ways.add_argument("--background", action="store_true")
     options = parser.parse_args()
     os.environ.update(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
     transformers.logging.disable_progress_bar()
@@ -144,7 +160,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
         for number in range(1, options.kills + 1):
-            interrupted = kill_one(package, folder, number, rng)
+            interrupted = kill_one(package, folder, number, rng, options.background)
             results = {kind: outcome(package, folder, kind) for kind in kinds}
             faults = [result for result in results.values() if result in outcomes[2:]]
             counts[interrupted, faults[0] if faults else results[interrupted]] += 1

@@ -135,7 +135,7 @@ def _rank(package: Path, rank: int, ranks: int, port: int, results: SimpleQueue,
     deepspeed.init_distributed()
     deepspeed.get_accelerator().set_device(rank)
     # The launcher sets it. Without it, ZeRO-3 on CPUs starts a subprocess for each bucket of gradients. Any earlier,
-    # it would leave a buffer in /dev/shm for each run.
+    # 0.20.3 would leave a buffer in /dev/shm for each run.
     os.environ["LOCAL_SIZE"] = str(ranks)
     result = function(*args)
     torch.distributed.barrier()
@@ -171,8 +171,8 @@ def medians(runs: list[dict[str, float]]) -> dict[str, float]:
     return {key: statistics.median(figures[key] for figures in runs) for key in runs[0]}
 
 
-def write_model(folder: Path, scale: int = 1, kind: str = "") -> int:
-    """A bf16 checkpoint of `scale` times 0.69 GB. `kind` may be ".bin" or "MoE". Returns its size."""
+def meta_model(scale: int = 1, kind: str = "") -> transformers.PreTrainedModel:
+    """A bf16 model of `scale` times 0.69 GB, without values. `kind` may be "MoE"."""
     config = transformers.Qwen2Config(vocab_size=32000,
                                       hidden_size=1024,
                                       intermediate_size=4864,
@@ -186,12 +186,17 @@ def write_model(folder: Path, scale: int = 1, kind: str = "") -> int:
                                             num_attention_heads=16,
                                             num_key_value_heads=4)
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+        return transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+
+
+def write_model(folder: Path, scale: int = 1, kind: str = "") -> int:
+    """A checkpoint of meta_model. `kind` may also be ".bin". Returns its size."""
+    model = meta_model(scale, kind)
     for param in model.to_empty(device="cpu").parameters():
         param.data.copy_(0.02 * torch.randn(param.shape[-1]))
     transformers.logging.disable_progress_bar()
     if kind == ".bin":
-        config.save_pretrained(folder)
+        model.config.save_pretrained(folder)
         torch.save(model.state_dict(), folder / "pytorch_model.bin")
     else:
         model.save_pretrained(folder)

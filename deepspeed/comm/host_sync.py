@@ -11,30 +11,36 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import ProcessGroup
 
 from . import comm
-from .store import Arrivals, get_state, get_store, get_timeout, poll
+from .store import Arrivals, Channel, get_channel, get_state, get_store, get_timeout, poll
 
 
 @contextmanager
 def heartbeat() -> Iterator[None]:
     """A context or decorator that shows the other ranks that this one is alive, except while it waits itself."""
-    key, is_waiting, is_over = _heartbeat_key(comm.get_rank()), get_state().is_waiting, threading.Event()
-
-    def beat(store: Store) -> None:
-        # A lost store is the main thread's to report.
-        with suppress(RuntimeError):
-            while not is_over.wait(get_timeout(store) / 8):
-                if not is_waiting.is_set():
-                    store.add(key, 1)
-
-    if (store := get_store()) is not None:
-        threading.Thread(target=beat, args=(store, ), daemon=True).start()
+    stop = (channel := get_channel()) and start_heartbeat(channel)
     try:
         yield
     finally:
-        is_over.set()
+        if stop is not None:
+            stop()
+
+
+def start_heartbeat(channel: Channel) -> Callable[[], None]:
+    """As heartbeat(), for any thread's work. Returns what stops it."""
+    is_over = threading.Event()
+
+    def beat() -> None:
+        # A lost store is for the thread that works to report.
+        with suppress(RuntimeError):
+            while not is_over.wait(get_timeout(channel.store) / 8):
+                if not channel.is_waiting.is_set():
+                    channel.store.add(_heartbeat_key(channel.rank), 1)
+
+    threading.Thread(target=beat, daemon=True).start()
+    return is_over.set
 
 
 def barrier(operation: str, group: ProcessGroup | None = None) -> None:
@@ -61,18 +67,23 @@ def wait_for_rank_0(operation: str) -> None:
         wait_while_alive(operation, lambda: store.check([key]) and int(store.get(key)) >= turn, lambda: [0])
 
 
-def wait_while_alive(operation: str, is_done: Callable[[], bool], absent: Callable[[], list[int]]) -> None:
+def wait_while_alive(operation: str,
+                     is_done: Callable[[], bool],
+                     absent: Callable[[], list[int]],
+                     channel: Channel | None = None) -> None:
     """Return once `is_done()`. It needs a store, and is no collective.
 
     Args:
         operation: the call that the ranks are in, as the user knows it.
         absent: gives the global ranks that the wait still depends on.
+        channel: None stands for the main thread's.
 
     Raises:
         RuntimeError: one of those has sent no heartbeat for half the store's timeout.
     """
-    store, is_waiting = get_store(), get_state().is_waiting
-    assert store is not None
+    channel = channel or get_channel()
+    assert channel is not None
+    store, _, is_waiting = channel
     beats: dict[int, int] = {}
     last_check = 0.0
     is_waiting.set()

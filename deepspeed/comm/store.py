@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup, Store
@@ -51,6 +52,19 @@ def get_store(group: ProcessGroup | None = None) -> Store | None:
     return torch.distributed.distributed_c10d._get_process_group_store(group or comm.get_world_group())
 
 
+class Channel(NamedTuple):
+    """One thread's way to the other ranks. `is_waiting` is as in GroupState."""
+    store: Store
+    rank: int
+    is_waiting: threading.Event
+
+
+def get_channel() -> Channel | None:
+    """The main thread's. None under MPI. No collective."""
+    store = get_store()
+    return None if store is None else Channel(store, comm.get_rank(), get_state().is_waiting)
+
+
 def get_timeout(store: Store) -> float:
     """The store's timeout in seconds, which is its process group's."""
     return store.timeout.total_seconds()  # type: ignore[attr-defined]  # torch's stubs lack it
@@ -71,9 +85,9 @@ class Arrivals:
     prefix: str
     ranks: list[int]
 
-    def arrive(self) -> None:
-        """Add this rank."""
-        self.store.set(f"{self.prefix}/{comm.get_rank()}", "")
+    def arrive(self, rank: int | None = None) -> None:
+        """Add this rank. With `rank` it needs no process group."""
+        self.store.set(f"{self.prefix}/{comm.get_rank() if rank is None else rank}", "")
         if self.store.add(f"{self.prefix}/count", 1) == len(self.ranks):
             self.store.set(f"{self.prefix}/all", "")
 

@@ -24,6 +24,7 @@ TOP_LEVEL_KEYS = frozenset("""
     wall_clock_breakdown wandb weight_quantization zero_allow_untested_optimizer zero_force_ds_cpu_optimizer
     zero_optimization
 """.split())
+_SAVING_KEYS = ("async_save", "sigterm_dir")
 # TRL adds these together for a reference or reward model. No user has written them, or can remove them.
 _FROM_TRL = frozenset(f"{ZERO}.{key}" for key in ("reduce_bucket_size", "stage3_param_persistence_threshold",
                                                   "stage3_prefetch_bucket_size"))
@@ -55,6 +56,12 @@ def find_typos(config: dict) -> Iterator[str]:
         if meant is not None:
             where = "" if meant in TOP_LEVEL_KEYS else f' inside "{ZERO}"'
             yield f'DeepSpeed ignores the top-level config key "{key}". Did you mean "{meant}"{where}?'
+    for key in config["checkpoint"] if isinstance(config.get("checkpoint"), dict) else ():
+        for meant in difflib.get_close_matches(str(key), _SAVING_KEYS, n=1, cutoff=0.65):
+            if meant != key:
+                yield f'DeepSpeed ignores the config key "checkpoint.{key}". Did you mean "{meant}"?'
+    for key in sorted(config.keys() & _SAVING_KEYS):
+        yield f'The config key "{key}" belongs inside "checkpoint".'
     for name, section in config.items():
         for key in section if name in TOP_LEVEL_KEYS and isinstance(section, dict) else ():
             if name == ZERO and key in TOP_LEVEL_KEYS - zero_keys:

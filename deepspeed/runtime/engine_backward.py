@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """Starts and ends the engine's part in a backward once, however many forwards it passes and however often."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +24,9 @@ def per_parameter(engine: "DeepSpeedEngine") -> "PerParameter | None":
 @contextmanager
 def forward(engine: "DeepSpeedEngine") -> Iterator[None]:
     """Around the model's forward. It is a collective if the parameters that are trained have changed."""
+    if (hook := engine._engine_backward.before_next_forward) is not None and torch.is_grad_enabled():
+        engine._engine_backward.before_next_forward = None
+        hook(engine)
     if (support := per_parameter(engine)) is None or backward_passes.in_backward():
         yield
         return
@@ -44,11 +47,15 @@ class EngineBackward:
     Attributes:
         trains: whether the latest backward that reached the engine's outputs was for `.grad`.
         forwards: how many of the model's are running.
+        micro_step: the engine's count at the latest backward that trained. While that is current, step() is to come.
+        before_next_forward: is called once, before a forward that has gradients enabled.
     """
 
     def __init__(self) -> None:
         self.trains = True
         self.forwards = 0
+        self.micro_step: int | None = None
+        self.before_next_forward: Callable[[DeepSpeedEngine], None] | None = None
         self._number = -1
 
     def begin(self, engine: "DeepSpeedEngine") -> bool:
@@ -62,6 +69,7 @@ class EngineBackward:
                 offload = getattr(optimizer, "parameter_offload", optimizer)
                 backward_passes.at_end_of_backward(offload.release_backward_leftovers)
             return False
+        self.micro_step = engine.micro_steps
         if (support := per_parameter(engine)) is not None:
             support.check_can_train()
             support.gradients.before_backward()

@@ -4,6 +4,7 @@
 """What transformers' save_pretrained does besides writing the weights."""
 
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from deepspeed.utils.patching import Patch
 
 from . import peft_models, quantizers
-from .names import MODELING, first_missing, is_pretrained_model, is_version_4, warn_fallback
+from .names import MODELING, first_missing, is_pretrained_model, is_version_4, missing_name_error, warn_fallback
 from .ties import tied_weights
 
 if TYPE_CHECKING:
@@ -148,3 +149,22 @@ class _WithoutCopies(TorchFunctionMode):
                            args: tuple = (),
                            kwargs: dict | None = None) -> Any:
         return args[0] if function is torch.Tensor.contiguous else function(*args, **(kwargs or {}))
+
+
+@contextmanager
+def deferring_rotation(trainer: Any) -> Iterator[Callable[[], None]]:
+    """A context in which Trainer deletes no old checkpoint. It yields a function that does so afterwards."""
+    module, calls = sys.modules["transformers.trainer"], list[Callable]()
+    owner, name = (module, "rotate_checkpoints") if hasattr(module, "rotate_checkpoints") else (trainer,
+                                                                                                "_rotate_checkpoints")
+    if (rotate := getattr(owner, name, None)) is None:
+        raise missing_name_error("Trainer's rotate_checkpoints for checkpoint.async_save")
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    with Patch(vars(owner), **{
+            name: lambda *args, **kwargs: calls.append(functools.partial(rotate, *args, **kwargs))
+    }):
+        yield run

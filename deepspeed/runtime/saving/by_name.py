@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from deepspeed import comm as dist
-from deepspeed.checkpoint.constants import FP32_FLAT_GROUPS, PARAM, PARAM_SHAPES
+from deepspeed.checkpoint.constants import PARAM, PARAM_SHAPES
 from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, unoptimized_params
 from deepspeed.runtime.saving import files
 from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
@@ -25,6 +24,7 @@ from deepspeed.utils import logger
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
+OTHER_OPTIMIZER = "Build the optimizer as it was, or pass load_module_only=True for the weights alone."
 ParamShapes = list[dict[str, torch.Size]]
 
 
@@ -58,7 +58,7 @@ def unoptimized_entry(engine: "DeepSpeedEngine") -> dict:
     """For a ZeRO-3 model_states file that leaves out the frozen parameters."""
     found = {
         name: (param.ds_shape, engine._get_param_fragment_func(param))
-        for name, param in _unoptimized(engine) if param.requires_grad and param.ds_numel
+        for name, param in unoptimized(engine) if param.requires_grad and param.ds_numel
     }
     return {UNOPTIMIZED_PARAMS: found} if found else {}
 
@@ -79,6 +79,21 @@ def param_shapes_difference(saved: ParamShapes | None, current: ParamShapes | No
     return None
 
 
+def difference_in_any_order(saved: ParamShapes | None, current: ParamShapes | None) -> str | None:
+    """The same, for parameters that are matched by name."""
+    old, new = ({
+        name: tuple(shape)
+        for group in groups or ()
+        for name, shape in group.items()
+    } for groups in (saved, current))
+    for name in sorted(old.keys() | new.keys()):
+        if name not in old or name not in new:
+            return f"only {'the checkpoint' if name in old else 'the optimizer'} has {name}"
+        if old[name] != new[name]:
+            return f"{name} has the shape {new[name]}, and in the checkpoint {old[name]}"
+    return None
+
+
 def check_shapes(engine: "DeepSpeedEngine", state: dict) -> None:
     """Raise ZeRORuntimeException for a shape that differs in `state`, whose ZeRO-3 placeholders would fit any."""
     saved = {name: shape for group in state.get(PARAM_SHAPES) or () for name, shape in group.items()}
@@ -96,41 +111,12 @@ def check_shapes(engine: "DeepSpeedEngine", state: dict) -> None:
 def restore_shards(engine: "DeepSpeedEngine", state: dict) -> None:
     """From this rank's model_states `state`, restore the parameters that are outside the optimizer then and now."""
     saved = unoptimized_params(state)
-    for name, param in _unoptimized(engine):
+    for name, param in unoptimized(engine):
         if name in saved:
             engine._restore_frozen_param_fragment(param, saved[name][1].data)
     for param in engine.module.parameters():
         # hpZ makes its copy again.
         param.ds_secondary_tensor = None
-
-
-def restore_weights(engine: "DeepSpeedEngine", load_dir: str, tag: str) -> bool:
-    """Load by name a ZeRO-3 checkpoint whose optimizer held other parameters, or in another order. No collective.
-
-    Returns whether that leaves the engine's optimizer nothing to load.
-
-    Raises:
-        FileNotFoundError: the optim_states files are missing.
-        ZeRORuntimeException: the weights are in NVMe files or expert groups.
-    """
-    if (state := vars(engine).pop("_load_by_name", None)) is None:
-        return not has_optimizer(engine)
-    if (of_ranks := engine._get_all_zero_checkpoints(load_dir, tag)) is None:
-        raise FileNotFoundError(f"{os.path.join(load_dir, tag)} lacks optim_states files, which hold the weights.")
-    optimizer_state = of_ranks[dist.get_rank(engine.optimizer.dp_process_group)]
-    saved = {name: shard for name, (_, shard) in unoptimized_params(state).items()}
-    params, optimized = dict(engine.module.named_parameters()), optimized_names(engine)
-    for shapes, flat in zip(state[PARAM_SHAPES], optimizer_state[FP32_FLAT_GROUPS], strict=True):
-        sizes = [math.ceil(math.prod(shape) / engine.seq_dp_world_size) for shape in shapes.values()]
-        if sum(sizes) != len(flat):
-            raise ZeRORuntimeException("This checkpoint keeps its weights in NVMe files or expert groups, and loads "
-                                       "only with the optimizer that saved it.")
-        saved.update(zip(shapes, flat.data.split(sizes), strict=True))
-    for name in saved.keys() & params.keys():
-        engine._restore_frozen_param_fragment(params[name], saved[name])
-        if name in optimized:
-            engine.optimizer.set_local_hp_param(saved[name], params[name])
-    return True
 
 
 @torch.no_grad()
@@ -142,7 +128,7 @@ def restore_universal(engine: "DeepSpeedEngine", folder: str, state: dict) -> No
     """
     module_state, absent = state.get("module") or {}, []
     fragments = _Fragments(folder, engine.checkpoint_mp_rank, state["dp_world_size"])
-    for name, param in _unoptimized(engine):
+    for name, param in unoptimized(engine):
         shape = getattr(param, "ds_shape", param.shape)
         path = os.path.join(folder, "zero", name, "fp32.pt")
         if not is_zero_param(param):
@@ -189,7 +175,8 @@ def _load_param(path: str) -> torch.Tensor:
     return saved[PARAM] if isinstance(saved, dict) else saved
 
 
-def _unoptimized(engine: "DeepSpeedEngine") -> Iterator[tuple[str, ZeroParameter]]:
+def unoptimized(engine: "DeepSpeedEngine") -> Iterator[tuple[str, ZeroParameter]]:
+    """The parameters that no ZeRO optimizer of the engine holds."""
     optimized = optimized_names(engine) if engine.zero_optimization() else ()
     return ((name, param) for name, param in engine.module.named_parameters() if name not in optimized)
 

@@ -7,8 +7,8 @@ import functools
 import os
 import shlex
 import zipfile
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -20,7 +20,8 @@ from deepspeed.comm import errors
 from deepspeed.comm.rendezvous import Rendezvous, call_site
 from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.engine_backward import per_parameter
-from deepspeed.runtime.saving import by_name, checkpoints, files, staging
+from deepspeed.runtime.saving import background, by_name, checkpoints, files, staging, torch_file
+from deepspeed.runtime.saving.shards_on_disk import different_steps
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 from deepspeed.utils import logger
 from deepspeed.utils.patching import Patch
@@ -28,9 +29,8 @@ from deepspeed.utils.patching import Patch
 if TYPE_CHECKING:
     from deepspeed import DeepSpeedEngine
 
-_OPERATION = "load_checkpoint"
-_AT_ONCE = f"call {_OPERATION} on all ranks at once, so that they can share what they see."
-_OTHER_OPTIMIZER = "Build the optimizer as it was, or pass load_module_only=True for the weights alone."
+OPERATION = "load_checkpoint"
+_AT_ONCE = f"call {OPERATION} on all ranks at once, so that they can share what they see."
 
 
 class CheckpointNotFound(FileNotFoundError, AssertionError):
@@ -46,13 +46,17 @@ def with_error_propagation(load_checkpoint: Callable) -> Callable:
         checkpoints.prepare(engine)
         torch_load: Callable = torch.load
 
-        def load_file(f: object, *args: object, **kwargs: object) -> Any:
+        def load_file(f: object, *args: object, **kwargs: Any) -> Any:
             with files.errors_with_path(f, "read"):
+                is_whole = not args and kwargs.keys() <= {"map_location", "weights_only"}
+                if is_whole and isinstance(f, (str, os.PathLike)) and kwargs.get("weights_only") is False:
+                    return torch_file.load(f, map_location=kwargs.get("map_location"))
                 return torch_load(f, *args, **kwargs)
 
-        naming_files = Patch(torch, load=functools.wraps(torch_load)(load_file))
-        with error_scope, errors.propagate_errors(_OPERATION), naming_files:
+        checking_files = Patch(torch, load=functools.wraps(torch_load)(load_file))
+        with error_scope, _undone_on_error(engine), errors.propagate_errors(OPERATION), checking_files:
             try:
+                background.wait_for_every_save()
                 return load_checkpoint(engine, *args, **kwargs)
             finally:
                 # With pipeline_loading_checkpoint the next rank waits for this one, which has failed.
@@ -63,19 +67,31 @@ def with_error_propagation(load_checkpoint: Callable) -> Callable:
     return load
 
 
+@contextmanager
+def _undone_on_error(engine: "DeepSpeedEngine") -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if "_reading" in vars(engine):
+            engine._reading.undo.remove()
+        raise
+    finally:
+        vars(engine).pop("_reading", None)
+
+
 def _all_ranks_arrived(engine: "DeepSpeedEngine") -> bool:
     """Waits for them. A load that sends nothing may also be made by some ranks, or by each in turn."""
     is_collective = getattr(engine.optimizer, "persistent_parameters", None) or engine.load_universal_checkpoint()
     if is_collective or engine._config.zero_config.pipeline_loading_checkpoint or "_uncommitted" in vars(engine):
-        StoreBarrier(_OPERATION).wait(f"Call {_OPERATION} on every rank.", fail_if_alone=False)
+        StoreBarrier(OPERATION).wait(f"Call {OPERATION} on every rank.", fail_if_alone=False)
         return True
-    return Rendezvous(f"{_OPERATION}/{call_site()}", dist.get_world_group()).all_arrived(
-        f"Not all ranks are in {_OPERATION}, so each loads by itself, and its errors do not reach the others.")
+    return Rendezvous(f"{OPERATION}/{call_site()}", dist.get_world_group()).all_arrived(
+        f"Not all ranks are in {OPERATION}, so each loads by itself, and its errors do not reach the others.")
 
 
 def raise_if_any_failed() -> None:
     """A collective, unless this rank loads by itself. Raises RuntimeError if another rank has failed."""
-    errors.all_gather_or_raise(_OPERATION)
+    errors.all_gather_or_raise(OPERATION)
 
 
 def find_tag(engine: "DeepSpeedEngine", load_dir: str, tag: object) -> str | None:
@@ -95,7 +111,7 @@ def find_tag(engine: "DeepSpeedEngine", load_dir: str, tag: object) -> str | Non
     if tag is None:
         latest = Path(load_dir, "latest_universal" if engine.load_universal_checkpoint() else "latest")
         # Only rank 0's node has the file if storage is local.
-        tags = errors.all_gather_or_raise(_OPERATION,
+        tags = errors.all_gather_or_raise(OPERATION,
                                           latest.read_text("utf-8-sig").strip() if latest.is_file() else None)
         tag = next((tag for tag in tags if tag is not None), None)
         if tag is None:
@@ -109,11 +125,11 @@ def find_tag(engine: "DeepSpeedEngine", load_dir: str, tag: object) -> str | Non
             return None
     if sees_a_part and staging.may_be_complete_elsewhere(load_dir, str(tag)):
         raise ZeRORuntimeException(f"A save of {tag!r} was cut short, and no one node can tell how far: {_AT_ONCE}")
-    return staging.tag_to_read(_OPERATION, load_dir, str(tag))
+    return staging.tag_to_read(OPERATION, load_dir, str(tag))
 
 
-def raise_not_found(engine: "DeepSpeedEngine", load_dir: str, tag: str) -> NoReturn:
-    """For a rank that finds no model_states file. Raises CheckpointNotFound or ZeRORuntimeException, with why."""
+def raise_not_found(engine: "DeepSpeedEngine", load_dir: str, tag: str, wanted: str) -> NoReturn:
+    """For a rank that does not find the model_states file `wanted`. Raises CheckpointNotFound, with why."""
     folder = Path(load_dir, tag)
     others = [path for path in staging.checkpoint_files(folder) if path.name.endswith("model_states.pt")]
     if not others:
@@ -123,42 +139,63 @@ def raise_not_found(engine: "DeepSpeedEngine", load_dir: str, tag: str) -> NoRet
     if was_stage_3 != engine.zero_optimization_partition_weights():
         raise CheckpointNotFound(f"{folder} was saved {'at' if was_stage_3 else 'below'} ZeRO stage 3. Load it at the "
                                  "same stage, or take its weights with zero_to_fp32.py.")
-    _check_world_size(engine, folder, files.load_mmap(others[0]))
-    raise CheckpointNotFound(f"{engine._get_ckpt_name(load_dir, tag)} is missing, so the checkpoint is incomplete.")
+    raise CheckpointNotFound(f"{wanted} is missing, so the checkpoint is incomplete.")
 
 
-def check(engine: "DeepSpeedEngine", load_dir: str, tag: str, state: dict, *, module_only: bool,
-          optimizer_states: bool) -> None:
-    """Raise ZeRORuntimeException if the checkpoint does not fit the engine, or is incomplete. A collective.
+def check(engine: "DeepSpeedEngine", folder: Path, state: dict, *, optimizer_states: bool) -> None:
+    """Raise ZeRORuntimeException if the checkpoint in `folder` does not fit the engine. A collective.
 
     Args:
         state: this rank's model_states file.
-        module_only, optimizer_states: load_checkpoint's load_module_only and load_optimizer_states.
+        optimizer_states: they are to be loaded.
     """
-    folder, stage_3 = Path(load_dir, tag), engine.zero_optimization_partition_weights()
-    optimizer_states = optimizer_states and not module_only and by_name.has_optimizer(engine)
-    vars(engine)["_load_by_name"] = None
-    if optimizer_states and (support := per_parameter(engine)) is not None:
-        support.hold_as_saved(state.get(PARAM_SHAPES))
-    if engine.zero_optimization() and not engine.load_universal_checkpoint() and (stage_3 or not module_only):
-        if stage_3 or optimizer_states:
-            _check_world_size(engine, folder, state)
-        if stage_3:
-            by_name.check_shapes(engine, state)
-        if state["dp_world_size"] == engine.seq_dp_world_size and not engine.pipeline_parallelism:
-            _check_param_shapes(engine, folder, state, optimizer_states)
-            _check_optimizer_file(engine._get_zero_ckpt_name(load_dir, tag))
+    stage_3 = engine.zero_optimization_partition_weights()
+    if stage_3 and not engine.load_universal_checkpoint():
+        by_name.check_shapes(engine, state)
     if optimizer_states and not (engine.zero_optimization() or engine.has_moe_layers or state.get("optimizer")):
         raise ZeRORuntimeException(f"{folder} has no optimizer state for ZeRO stage 0. Pass load_module_only=True.")
     if optimizer_states and not (engine.pipeline_parallelism or engine.has_moe_layers):
         if not engine.zero_optimization():
-            _check_param_shapes(engine, folder, state, optimizer_states)
+            if difference := by_name.param_shapes_difference(state.get(PARAM_SHAPES), by_name.param_shapes(engine)):
+                raise _other_parameters(folder, f" in the same order: {difference}")
         elif engine.load_universal_checkpoint():
             _check_groups(engine, folder, state)
-    steps = set(errors.all_gather_or_raise(_OPERATION, state.get("global_steps")))
+    steps = set(errors.all_gather_or_raise(OPERATION, state.get("global_steps")))
     if stage_3 and len(steps) > 1:
-        raise ZeRORuntimeException(f"The files in {folder} are from different steps, {sorted(steps)}: a save by an "
-                                   "earlier version was cut short. Load another tag.")
+        raise different_steps(folder, steps)
+
+
+def needs_resharding(engine: "DeepSpeedEngine", folder: Path, state: dict, *, optimizer_states: bool) -> bool:
+    """Whether ZeRO's shards in `folder` are not this job's. Raises ZeRORuntimeException if they cannot be made so."""
+    saved, own, stage_3 = state.get(PARAM_SHAPES), by_name.param_shapes(
+        engine), engine.zero_optimization_partition_weights()
+    is_resized = state["dp_world_size"] != engine.seq_dp_world_size
+    difference = None if engine.pipeline_parallelism else by_name.param_shapes_difference(saved, own)
+    if not is_resized and difference is None:
+        return False
+    if is_resized and engine.has_moe_layers and not (stage_3 or optimizer_states):
+        # ZeRO itself takes the weights of an elastic checkpoint, and refuses others.
+        return False
+    is_usual = per_parameter(engine) is not None or engine.pipeline_parallelism
+    obstacles = {
+        "an optimizer on NVMe": engine.zero_nvme_offload_optimizer(),
+        "expert parallelism": engine.has_moe_layers and (is_resized or optimizer_states or not stage_3),
+        "another model-parallel size": state["mp_world_size"] != engine.mp_world_size,
+        "ZenFlow, SuperOffload, Reflow or DeepCompile": optimizer_states and not is_usual,
+        "files that do not list their parameters": saved is None and (not stage_3 or optimizer_states)
+    }
+    if obstacle := next((name for name, is_there in obstacles.items() if is_there), None):
+        what = (f"is sharded for a DP world size of {state['dp_world_size']}, and this job's is "
+                f"{engine.seq_dp_world_size}" if is_resized else f"has its parameters in another order: {difference}")
+        raise ZeRORuntimeException(f"{folder} {what}. With {obstacle}, it must be converted:{convert_command(folder)}")
+    if (optimizer_states or not stage_3) and (difference := by_name.difference_in_any_order(saved, own)):
+        raise _other_parameters(folder, f": {difference}")
+    return True
+
+
+def _other_parameters(folder: Path, difference: str) -> ZeRORuntimeException:
+    return ZeRORuntimeException(
+        f"The optimizer lacks the parameters of {folder}{difference}. {by_name.OTHER_OPTIMIZER}")
 
 
 def convert_command(folder: Path) -> str:
@@ -169,19 +206,6 @@ def convert_command(folder: Path) -> str:
     return (f"\n    python -m deepspeed.checkpoint.ds_to_universal --input_folder {shlex.quote(str(folder))} "
             f"--output_folder {shlex.quote(str(output))}\n"
             f'Then set "checkpoint": {{"load_universal": true}} in the config, and load the tag {output.name!r}.')
-
-
-def _check_param_shapes(engine: "DeepSpeedEngine", folder: Path, state: dict, optimizer_states: bool) -> None:
-    if (difference := by_name.param_shapes_difference(state.get(PARAM_SHAPES), by_name.param_shapes(engine))) is None:
-        return
-    stage_3 = engine.zero_optimization_partition_weights()
-    if stage_3 and not optimizer_states and not engine.zero_nvme_offload_optimizer():
-        vars(engine)["_load_by_name"] = state
-        return
-    message = f"The optimizer lacks the parameters of {folder} in the same order: {difference}. {_OTHER_OPTIMIZER}"
-    if engine.zero_optimization():
-        message += f" If only the order within groups differs, convert it:{convert_command(folder)}"
-    raise ZeRORuntimeException(message)
 
 
 def _check_groups(engine: "DeepSpeedEngine", folder: Path, state: dict) -> None:
@@ -203,16 +227,11 @@ def _check_groups(engine: "DeepSpeedEngine", folder: Path, state: dict) -> None:
         for name in names:
             if name not in saved or (comparable and saved[name] != group_of.get(flat, flat)):
                 was = f"in parameter group {saved[name]}" if name in saved else "not in the optimizer"
-                raise ZeRORuntimeException(f"In {folder}, {name} was {was}. {_OTHER_OPTIMIZER}")
+                raise ZeRORuntimeException(f"In {folder}, {name} was {was}. {by_name.OTHER_OPTIMIZER}")
 
 
-def _check_world_size(engine: "DeepSpeedEngine", folder: Path, state: dict) -> None:
-    if state.get("dp_world_size", engine.seq_dp_world_size) != engine.seq_dp_world_size:
-        raise ZeRORuntimeException(f"{folder} is sharded for a DP world size of {state['dp_world_size']}, and this "
-                                   f"job's is {engine.seq_dp_world_size}. Convert it:{convert_command(folder)}")
-
-
-def _check_optimizer_file(path: str) -> None:
+def check_optimizer_file(path: str) -> None:
+    """Raises ZeRORuntimeException if it is truncated or missing."""
     if os.path.isfile(path):
         with open(path, "rb") as file:
             if b"PK".startswith(file.read(2)) and not zipfile.is_zipfile(file):

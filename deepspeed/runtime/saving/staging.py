@@ -20,6 +20,7 @@ from deepspeed.comm.errors import all_gather_or_raise
 from deepspeed.runtime.saving import files
 
 _FILE = re.compile(r"((bf16_)?zero_pp_rank|mp_rank|expp_rank|layer|expert)_\d.*(model|optim)_states\.pt")
+_PROGRESS = re.compile(r"progress_rank_\d+\.pt")
 _STAGE = re.compile(r"\.saving-(\d+)")
 _MARKER = re.compile(r"done-(\d+)-of-(\d+)")
 
@@ -47,7 +48,8 @@ class StagingDir:
     """Making one is a collective. Ranks then write under `tag`, which is the real one if that holds nothing yet."""
 
     def __init__(self, operation: str, folder: str | os.PathLike, tag: str) -> None:
-        self._operation, self._folder, self.tag = operation, Path(folder, tag), tag
+        self._folder, self.tag = Path(folder, tag).absolute(), tag
+        self._marker = f"done-{dist.get_rank()}-of-{dist.get_world_size()}"
         self._path: Path | None = None
         self._is_owner = False
         self.written: list[str] = []
@@ -68,19 +70,21 @@ class StagingDir:
         for path in (*self.written, str(self._path or self._folder)):
             files.sync(path)
         if self._path is not None:
-            (self._path / f"done-{dist.get_rank()}-of-{dist.get_world_size()}").touch()
+            (self._path / self._marker).touch()
             files.sync(self._path)
 
     def publish(self) -> None:
-        """Put the stage's files in place of the old ones. A collective, once all ranks have marked it done."""
+        """Put the stage's files in place of the old ones, once all ranks have marked it done. No collective."""
         if self._is_owner:
             self._link_files()
-        all_gather_or_raise(self._operation)
+
+    def remove(self) -> None:
+        """Once all ranks have published it. No collective."""
         if self._is_owner:
             self._remove_stages()
 
     def publish_if_last(self) -> None:
-        """publish() with no collective, for when the others cannot be asked. It acts only if all markers are there."""
+        """publish() and remove(), for when the others cannot be asked. It acts only if all markers are there."""
         if self._path is not None and self._path.name == f".saving-{_newest_complete([_markers(self._folder)])}":
             with suppress(FileExistsError, FileNotFoundError):
                 (self._path / "published").mkdir()
@@ -98,8 +102,9 @@ class StagingDir:
     def _link_files(self) -> None:
         assert self._path is not None
         # All old files go first. A tool that knows nothing of stages then finds too few, and never a mix.
-        for path in checkpoint_files(self._folder):
-            path.unlink()
+        for path in _listing(self._folder):
+            if _FILE.fullmatch(path.name) or _PROGRESS.fullmatch(path.name):
+                path.unlink()
         shutil.rmtree(self._folder / "offloaded_tensors", ignore_errors=True)
         if (self._folder / "zero" / "optimizer_state.pt").exists():
             shutil.rmtree(self._folder / "zero")

@@ -25,10 +25,11 @@ from deepspeed.utils.patching import Handles, Patch
 
 from . import parallel_state_sp
 from .config import KEY, SequenceParallelConfig, read_sequence_parallel_config
-from .data.accumulation import ShardLoader
 from .data.keys import AccumulationStep
 from .data.loader import UlyssesSPDataLoaderAdapter
+from .data.progress import TrainingProgress
 from .data.replicas import ensure_groups, node_size
+from .data.resuming import ResumingLoader
 from .loss.label_share import LabelShare
 from .loss.token_mean import has_weight, is_whole
 from .memory import zero_defaults
@@ -119,6 +120,7 @@ class SequenceParallelSupport:
         self._attached: list[SequenceParallelModel] = []
         self._step: AccumulationStep | None = None
         self._needs_weight = True
+        self.progress = engine._saving.loader = TrainingProgress()
         self._tuning = Handles()
         self._throughput: Throughput | None = None
         undo = Handles()
@@ -169,6 +171,7 @@ class SequenceParallelSupport:
 
     def after_step(self, engine: "DeepSpeedEngine") -> None:
         """After each optimizer step. Now and then it is a collective over all ranks."""
+        self.progress.stepped()
         is_due = self._throughput is not None and not engine.global_steps % (self._report.report_steps
                                                                              or _REPORT_STEPS)
         share = None if self._label_share is None else self._label_share.after_step(engine.global_steps, is_due)
@@ -187,7 +190,7 @@ class SequenceParallelSupport:
         for model in self._attached:
             model.take_whole_batches(run)
 
-    def shard_loader(self, engine: "DeepSpeedEngine", loader: Iterable) -> ShardLoader:
+    def shard_loader(self, engine: "DeepSpeedEngine", loader: Iterable) -> ResumingLoader:
         """A collective over all ranks. Raises DeepSpeedConfigError if the engine has no sequence-parallel model."""
         if not self._attached:
             raise DeepSpeedConfigError(f"shard_loader needs {_EXAMPLE} in the config. A size of 1 slices nothing.")
@@ -198,12 +201,15 @@ class SequenceParallelSupport:
         if (per_rank := getattr(loader, "per_rank", None)) is not None:
             loader = per_rank()
         attached = self._attached[0]
-        return ShardLoader(loader.dl if isinstance(loader, UlyssesSPDataLoaderAdapter) else loader,
-                           attached.settings.group,
-                           engine.device,
-                           shifts=models.predicts_next_token(attached.model),
-                           pools=models.pools_a_sequence(attached.model),
-                           accumulation_steps=engine.gradient_accumulation_steps)
+        module = engine.module
+        return ResumingLoader(loader.dl if isinstance(loader, UlyssesSPDataLoaderAdapter) else loader,
+                              attached.settings.group,
+                              engine.device,
+                              shifts=models.predicts_next_token(attached.model),
+                              pools=models.pools_a_sequence(attached.model),
+                              accumulation_steps=engine.gradient_accumulation_steps,
+                              progress=self.progress,
+                              is_training=lambda: module.training)
 
     def after_forward(self, engine: "DeepSpeedEngine") -> Callable[[], None]:
         """Returns what to call when backward reaches the forward that has just ended."""
@@ -295,6 +301,7 @@ def _attach_block(engine: "DeepSpeedEngine",
 
 def _follow_accumulation(engine: "DeepSpeedEngine", step: AccumulationStep) -> None:
     """Move the count of micro-steps on, so that the last batch of a short optimizer step is a boundary."""
+    engine._sequence_parallel.progress.trained(step.number)
     steps = engine.gradient_accumulation_steps()
     own, is_last = engine.micro_steps % steps, step.step == step.steps - 1
     counts_steps = engine.managed_gradient_accumulation() and engine._is_gradient_accumulation_boundary is None

@@ -19,7 +19,7 @@ from .packing import PackingSampler
 
 
 class ShardLoader(UlyssesSPDataLoaderAdapter):
-    """What engine.shard_loader returns. It reads all batches of an optimizer step ahead, to count their labels.
+    """It reads all batches of an optimizer step ahead, to count their labels.
 
     Args:
         shifts: the model predicts the next token.
@@ -67,4 +67,16 @@ class ShardLoader(UlyssesSPDataLoaderAdapter):
                     LOSS_WEIGHT: torch.tensor(per_token * loaded.step.own_tokens, dtype=torch.float32, device="cpu"),
                     ACCUMULATION_STEP: torch.tensor(AccumulationStep(index, len(batches), labels), device="cpu")
                 }
-                yield loaded._replace(step=loaded.step._replace(slice=BatchSlice({**inputs, **added}, made)))
+                first, position = batches[0], loaded.position
+                if index < len(batches) - 1:
+                    # The weights need the whole window, so a resume reads it from its start.
+                    position = dict(first.position,
+                                    steps=first.position["steps"] - 1,
+                                    skip=index + 1,
+                                    checksum=position["checksum"])
+                yield loaded._replace(step=loaded.step._replace(slice=BatchSlice({
+                    **inputs,
+                    **added
+                }, made)),
+                                      position=position,
+                                      first_of_window=first)

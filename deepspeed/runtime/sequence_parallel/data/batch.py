@@ -30,6 +30,8 @@ class ShardedBatch(NamedTuple):
     checksum: int
     # The labels of one sample, if they are per sample.
     sample_labels: torch.Tensor | None = None
+    # Their keys, for a loader that keeps track of them.
+    documents: Sequence[int] = ()
 
 
 @on_the_host
@@ -50,12 +52,12 @@ def shard_batch(batch: object, size: int, *, shifts: bool, keeps_labels: bool, p
     if pools and isinstance(batch, Mapping) and batch.get("labels") is not None:
         rest = {key: value for key, value in batch.items() if key != "labels"}
         return _with_sample_labels(shard_batch(rest, size, shifts=False, keeps_labels=True), _on_host(batch["labels"]))
-    inputs = _checked(batch)
+    inputs = checked(batch)
     tokens = tokens_of(inputs)
     batch_size, length = tokens.shape[:2]
     given = set(inputs)
     if size > 1 and "position_ids" not in given:
-        inputs["position_ids"] = _positions(inputs, batch_size, length)
+        inputs["position_ids"] = positions_of(inputs, batch_size, length)
     if "position_ids" in inputs:
         inputs["position_ids"] = inputs["position_ids"].expand(*inputs["position_ids"].shape[:-2], batch_size, length)
     if shifts and "labels" in given and "shift_labels" not in given:
@@ -99,7 +101,7 @@ def own_part(inputs: Mapping[str, Any], rank: int, size: int) -> BatchSlice:
     _check_shapes(whole, batch_size, length)
     if "position_ids" not in given:
         marks = {key: whole[key].cpu() for key in given & {"cu_seq_lens_q", "seq_idx"}}
-        whole["position_ids"] = on_the_host(_positions)(marks, batch_size, length).to(tokens.device)
+        whole["position_ids"] = on_the_host(positions_of)(marks, batch_size, length).to(tokens.device)
     if padding := -length % size:
         whole.setdefault("attention_mask", torch.ones(batch_size, length, dtype=torch.long, device=tokens.device))
     return BatchSlice(
@@ -115,7 +117,8 @@ def unlabelled(like: BatchSlice) -> BatchSlice:
     return BatchSlice({**like.inputs, **blank}, like.made)
 
 
-def _checked(batch: object) -> dict:
+def checked(batch: object) -> dict:
+    """Its values on the host, without those that are None. Raises ValueError as shard_batch does."""
     if not isinstance(batch, Mapping) or tokens_of(batch) is None:
         has = f"the keys {list(batch)}" if isinstance(batch, Mapping) else f"the type {type(batch).__name__}"
         raise ValueError(f"A batch must be a dict with input_ids or inputs_embeds, but this one has {has}.")
@@ -154,7 +157,7 @@ def _described(value: object) -> str:
                                                                    torch.Tensor) else f"a {type(value).__name__}"
 
 
-def _positions(inputs: dict, batch_size: int, length: int) -> torch.Tensor:
+def positions_of(inputs: dict, batch_size: int, length: int) -> torch.Tensor:
     """0, 1, 2, ... from the start of each sample, and of each document that the collator has marked."""
     index = torch.arange(length).expand(batch_size, length)
     begins = torch.zeros(batch_size * length + 1, dtype=torch.bool)

@@ -8,7 +8,7 @@ import itertools
 import logging
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ class MicroStep(NamedTuple):
     checksum: int
     # Whether every loader has said that nothing follows.
     is_last: bool
+    # The keys of its documents, on the rank that has read it.
+    documents: Sequence[int] = ()
 
 
 class _Report(NamedTuple):
@@ -60,11 +62,12 @@ class BatchExchange:
         self._leader = _leader_of(group)
         self._latest: BatchSlice | None = None
         self._compared = False
+        self._documents: Sequence[int] = ()
 
     def next_steps(self, source: Iterator, gave_its_last: Callable[[], bool]) -> list[MicroStep]:
         """The next steps, as many on every rank. None are left once all loaders have ended."""
         report, parts, failure = self._read(source)
-        reports = _gather(report._replace(has_more=bool(report.sizes) and not gave_its_last()), self._sync_group)
+        reports = gather(report._replace(has_more=bool(report.sizes) and not gave_its_last()), self._sync_group)
         if failure is not None:
             raise failure
         if errors := [f"rank {other.rank}: {other.error}" for other in reports if other.error]:
@@ -93,9 +96,10 @@ class BatchExchange:
         checksum = zlib.crc32(repr([other.checksum for other in reports]).encode())
         ends = not any(other.has_more for other in reports)
         totals = [sum(tokens) for tokens in itertools.zip_longest(*batches.values(), fillvalue=0)]
+        readers = [other.rank for other in reports if other.leader == self._leader and other.sizes is not None]
         return [
-            MicroStep(slices[step], sum(own[step:step + 1]), totals[step], checksum, ends and step == count - 1)
-            for step in range(count)
+            MicroStep(slices[step], sum(own[step:step + 1]), totals[step], checksum, ends and step == count - 1,
+                      self._documents if readers[step:step + 1] == [report.rank] else ()) for step in range(count)
         ]
 
     def _read(self, source: Iterator) -> tuple[_Report, list, Exception | None]:
@@ -107,7 +111,7 @@ class BatchExchange:
             return report, [], None
         except Exception as error:
             return report._replace(error=f"{type(error).__name__}: {error}"), [], error
-        sizes = [len(part) for part in parts]
+        sizes, self._documents = [len(part) for part in parts], batch.documents
         return report._replace(sizes=sizes,
                                tokens=batch.labelled_tokens,
                                checksum=batch.checksum,
@@ -157,7 +161,7 @@ def count_uneven_steps(loader: Any, group: ProcessGroup | None, sync_group: Proc
         length = len(loader)
     except (TypeError, NotImplementedError):
         length = None
-    lengths = _gather((_leader_of(group), length), sync_group)
+    lengths = gather((_leader_of(group), length), sync_group)
     distinct = {length for _, length in lengths}
     if None in distinct or len(distinct) == 1:
         return None
@@ -170,7 +174,8 @@ def _leader_of(group: ProcessGroup | None) -> int:
     return dist.get_rank() if group is None else dist.get_global_rank(group, 0)
 
 
-def _gather(value: object, group: ProcessGroup | None) -> list:
+def gather(value: object, group: ProcessGroup | None) -> list:
+    """Every rank's value. None stands for this rank alone."""
     if group is None:
         return [value]
     values = [None] * dist.get_world_size(group)

@@ -28,6 +28,8 @@ class AccumulationStep(NamedTuple):
     steps: int
     # In this rank's slice. -1 if the batch came without labels.
     labels: int
+    # By which the engine finds its place in the epoch.
+    number: int = -1
 
 
 def tokens_of(inputs: Mapping[str, Any]) -> Any:

@@ -3,7 +3,6 @@
 # DeepSpeed Team
 """The loader that turns each rank's own batches into slices of its group's batches."""
 
-import functools
 import itertools
 import logging
 from collections import deque
@@ -22,7 +21,7 @@ from deepspeed.utils import groups, log_dist_once
 
 from .. import parallel_state_sp
 from . import source
-from .batch import shard_batch
+from .batch import ShardedBatch, shard_batch
 from .exchange import BatchExchange, MicroStep, count_uneven_steps
 from .facade import LoaderFacade
 from .keys import ACCUMULATION_STEP, LABEL_KEYS
@@ -45,10 +44,21 @@ def _choose_device(device: torch.device | str | int | None) -> None:
     accelerator.set_device(wanted.index if is_named else dist.get_local_rank() % accelerator.device_count())
 
 
+def _has_begun(position: dict) -> bool:
+    return bool(position["steps"] or position.get("skip"))
+
+
 class LoadedStep(NamedTuple):
-    """A step, and where to go on once it has been yielded."""
+    """A step, and where to go on once it has been yielded. The rest is for the engine's loader.
+
+    Attributes:
+        counts: the epoch's steps with this one, and this rank's documents without and with it.
+    """
     step: MicroStep
     position: dict
+    counts: tuple[int, int, int] = (0, 0, 0)
+    first_of_window: "LoadedStep | None" = None
+    ends_epoch: bool = False
 
 
 class UlyssesSPDataLoaderAdapter(LoaderFacade):
@@ -107,7 +117,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
 
     def __iter__(self) -> Iterator[dict]:
         """Starts an epoch, or goes on with the one that load_state_dict named."""
-        if not self._resuming or (self._position["steps"] and self._position["epoch"] != self._current_epoch()):
+        if not self._resuming or (_has_begun(self._position) and self._position["epoch"] != self._current_epoch()):
             self._position = {}
         self._resuming = False
         self.micro_batches.clear()
@@ -136,7 +146,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
         return dict(self._position or self._epoch_start(), size=self.sp_world_size)
 
     def load_state_dict(self, state: dict) -> None:
-        if state["size"] != self.sp_world_size and state["steps"]:
+        if state["size"] != self.sp_world_size and _has_begun(state):
             raise ValueError(f"The loader's state is for a sequence-parallel size of {state['size']}, not "
                              f"{self.sp_world_size}. Resume with that size, or start the epoch afresh.")
         if state["epoch"] is not None:
@@ -172,7 +182,7 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
             self._shared_site = site if self._sync_group is self._widest_group else None
         for hook in epoch_start_hooks:
             hook()
-        for loaded in self._with_weights(self._steps(start)):
+        for loaded in self._epoch_steps(start):
             inputs, made = loaded.step.slice
             batch = {key: self._to_device(key, value) for key, value in inputs.items()}
             carriers = batch.keys() & {"input_ids", "position_ids", *LABEL_KEYS}
@@ -194,11 +204,26 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
     def _with_weights(self, steps: Iterator[LoadedStep]) -> Iterator[LoadedStep]:
         return steps
 
-    def _steps(self, start: dict) -> Iterator[LoadedStep]:
-        """A position is a state of the source, or else the epoch's start, and a number of steps from there."""
-        with source.replaying(self.dl, start.get("random")):
-            steps = self._steps_from(start)
+    def _epoch_steps(self, start: dict) -> Iterator[LoadedStep]:
+        return self._steps_after(start.get("random"), start, lambda batches: (start, batches))
+
+    def _steps_after(self, random: dict | None, source_start: dict,
+                     choose: Callable[[Iterator], tuple[dict, Iterator]]) -> Iterator[LoadedStep]:
+        """A position is a state of the source, or else the epoch's start, and a number of steps from there.
+
+        Inside an accumulation window, those lead to its start, and "skip" counts the rest.
+
+        Args:
+            random: the state to shuffle by.
+            choose: is given the source's batches from `source_start` on, and returns the position and its batches.
+        """
+        with source.replaying(self.dl, random):
+            beginning = self._epoch_start()
+            start, batches = choose(self._batches(source_start))
+            steps = self._steps_from({**beginning, **start, "random": beginning["random"]}, batches)
             replayed = deque(itertools.islice(steps, start.get("steps", 0)), maxlen=1)
+            steps = self._with_weights(steps)
+            replayed.extend(itertools.islice(steps, start.get("skip", 0)))
         if "checksum" in start and [loaded.position["checksum"] for loaded in replayed] != [start["checksum"]]:
             raise ValueError(
                 "The loaders do not give the batches that they gave before the state was saved. Shuffle by "
@@ -206,15 +231,16 @@ class UlyssesSPDataLoaderAdapter(LoaderFacade):
                 'batches are meant to be random, delete "checksum" from the state.')
         yield from steps
 
-    def _steps_from(self, start: dict) -> Iterator[LoadedStep]:
-        shard = functools.partial(shard_batch,
-                                  size=self.sp_world_size,
-                                  shifts=self._shifts,
-                                  pools=self._pools,
-                                  keeps_labels=self._keeps_labels)
-        exchange = BatchExchange(self._group, self._sync_group, shard)
-        position: dict = dict(self._epoch_start(), source=start.get("source"))
-        batches = self._batches(start)
+    def _shard(self, batch: object) -> ShardedBatch:
+        return shard_batch(batch,
+                           self.sp_world_size,
+                           shifts=self._shifts,
+                           pools=self._pools,
+                           keeps_labels=self._keeps_labels)
+
+    def _steps_from(self, start: dict, batches: Iterator) -> Iterator[LoadedStep]:
+        exchange = BatchExchange(self._group, self._sync_group, self._shard)
+        position: dict = dict(epoch=self._current_epoch(), random=start["random"], source=start["source"], steps=0)
         while steps := exchange.next_steps(batches, lambda: hf_loaders.gave_its_last(self.dl)):
             for step in steps:
                 position = dict(position, steps=position["steps"] + 1, checksum=step.checksum)

@@ -36,9 +36,14 @@ def replaying(loader: object, state: dict | None) -> Iterator[None]:
     with torch.random.fork_rng(devices=[], enabled=state is not None):
         if state is not None:
             torch.set_rng_state(state["torch"].cpu())
-            for generator, saved in zip(_generators(loader), state["own"], strict=True):
-                generator.set_state(saved.cpu())
+            set_generators(loader, state["own"])
         yield
+
+
+def set_generators(loader: object, states: list[torch.Tensor]) -> None:
+    """`states` is the entry "own" of a random_state."""
+    for generator, saved in zip(_generators(loader), states, strict=True):
+        generator.set_state(saved.cpu())
 
 
 def _parts(loader: object) -> list:

@@ -52,6 +52,13 @@ class GradientStore:
         """Drop a gradient of which nothing has been reduced."""
         param.grad = None
 
+    def local(self, param: nn.Parameter) -> torch.Tensor | None:
+        """A gradient of which nothing has been reduced."""
+        raise NotImplementedError
+
+    def set_local(self, param: nn.Parameter, grad: torch.Tensor) -> None:
+        raise NotImplementedError
+
     def emptied(self) -> None:
         """Call it when every gradient has been dropped."""
 
@@ -184,6 +191,17 @@ class Stage12Gradients(GradientStore):
     def drop_local(self, param: Any) -> None:
         param.grad = param.grad_accum = None
 
+    def local(self, param: nn.Parameter) -> torch.Tensor | None:
+        return self.zero.get_gradient_for_reduction(param)
+
+    def set_local(self, param: Any, grad: torch.Tensor) -> None:
+        # The next forward would clear what an earlier window left, and this with it.
+        self.zero.clear_backward_seen_flag()
+        if self.zero.use_grad_accum_attribute:
+            param.grad_accum = grad.to(self.zero.gradient_accumulation_dtype)
+        else:
+            param.grad = grad.to(param.dtype)
+
     def emptied(self) -> None:
         self.zero.local_overflow = False
 
@@ -228,3 +246,10 @@ class ReplicatedGradients(GradientStore):
     def drop_local(self, param: nn.Parameter) -> None:
         param.grad = None
         self.copies(param)[0].zero_()
+
+    def local(self, param: nn.Parameter) -> torch.Tensor | None:
+        return self.copies(param)[0].view(param.shape)
+
+    def set_local(self, param: nn.Parameter, grad: torch.Tensor) -> None:
+        self.copies(param)[0].copy_(grad.view(-1))
+        self.changed(param)

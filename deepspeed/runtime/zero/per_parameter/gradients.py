@@ -254,6 +254,28 @@ class GradientWindow:
         if not self.present:
             self.store.emptied()
 
+    def clear(self) -> None:
+        """Before a load puts another window in its place."""
+        self.hide()
+        self._is_unfinished, self._all_drop = False, True
+        self.drop(self.layout.places)
+        self._all_drop = False
+
+    def local(self) -> dict[nn.Parameter, torch.Tensor] | None:
+        """This rank's own sums, with the loss scale. None if any has been reduced."""
+        if not self.store.stays_local or self._is_reduced:
+            return None
+        self.hide()
+        sums = {param: self.store.local(param) for param in self.layout.places if param in self.present}
+        self.show()
+        return {param: grad for param, grad in sums.items() if grad is not None}
+
+    def set_local(self, param: nn.Parameter, grad: torch.Tensor) -> None:
+        """After `clear`: put back what `local` gave."""
+        self.store.set_local(param, grad)
+        self.was_set(param)
+        self._is_unsettled = True
+
     def _settle(self) -> None:
         if self._is_unsettled or not self._is_reduced:
             self.store.settle()

@@ -24,12 +24,22 @@ def save(support: "PerParameter", state_dict: Callable[[], dict]) -> dict:
     return support.steps.save(state_dict) | ({OTHER_GROUPS: others} if others else {})
 
 
-def load(support: "PerParameter", state_dict: dict, load_flat_groups: Callable[[], object]) -> None:
-    """Raises ZeRORuntimeException, before anything is loaded, if the state is for whole tensors and the run is not."""
-    saved, wants_whole = state_dict.get(PARAMETER_STATES), support.kind is Kind.WHOLE_TENSORS
-    is_whole = saved is not None and all(isinstance(entry, list) for entry in saved.values())
-    if is_whole and not wants_whole:
+def is_for_whole_tensors(state_dict: dict) -> bool:
+    saved = state_dict.get(PARAMETER_STATES)
+    return saved is not None and all(isinstance(entry, list) for entry in saved.values())
+
+
+def check(support: "PerParameter", state_dict: dict) -> None:
+    """Raises ZeRORuntimeException if the state is for whole tensors and the run is not."""
+    if is_for_whole_tensors(state_dict) and support.kind is not Kind.WHOLE_TENSORS:
         raise ZeRORuntimeException(f'This optimizer state is for whole tensors. Set "{KEY}" to false.')
+
+
+def load(support: "PerParameter", state_dict: dict, load_flat_groups: Callable[[], object]) -> None:
+    """Raises as `check` does, before anything is loaded."""
+    check(support, state_dict)
+    saved, wants_whole = state_dict.get(PARAMETER_STATES), support.kind is Kind.WHOLE_TENSORS
+    is_whole = is_for_whole_tensors(state_dict)
     with support.groups.hidden():
         load_flat_groups()
         state = getattr(support.optimizer, "state", {})

@@ -9,6 +9,7 @@ import resource
 import signal
 import subprocess
 import sys
+import zipfile
 from unittest import mock
 
 import torch
@@ -16,7 +17,9 @@ from torch import nn
 
 import deepspeed
 from deepspeed import comm as dist
+from unit.common import DistributedTest, build_ops_once, choose_backend, gpu_count
 from unit.oracle import device, engine_config
+from unit.ranks import Ranks
 
 
 class Net(nn.Module):
@@ -106,3 +109,23 @@ def on_rank_0(function, *args):
 
 def run_python(*arguments, **options):
     subprocess.run([sys.executable, *map(str, arguments)], check=True, **options)
+
+
+def saved_by(tmp_path_factory, size, save, timeout=DistributedTest.exec_timeout):
+    """A folder that `save(folder)` has filled on that many ranks of their own."""
+    folder, backend = tmp_path_factory.mktemp("saved") / "run [1]", choose_backend(None, size, gpu_count(), False)
+    build_ops_once(backend)
+    ranks = Ranks(size, backend, True, True)
+    ranks.run(save, dict(folder=folder), timeout)
+    ranks.close()
+    return folder
+
+
+def flip_a_byte(path, record=None):
+    """In the middle of that record of a file of torch's, or of its largest storage."""
+    reader = torch._C.PyTorchFileReader(str(path))
+    sizes = {item.filename.partition("/")[2]: item.file_size for item in zipfile.ZipFile(path).infolist()}
+    record = record or max((name for name in sizes if name.startswith("data/")), key=sizes.get)
+    data = bytearray(path.read_bytes())
+    data[reader.get_record_offset(record) + sizes[record] // 2] ^= 1
+    path.write_bytes(data)

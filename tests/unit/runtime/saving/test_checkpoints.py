@@ -17,7 +17,8 @@ from deepspeed import comm as dist
 from deepspeed.runtime.saving import files
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from unit.common import DistributedTest
-from unit.runtime.saving.scripts import Net, assert_state, engine_of, full_disk, on_rank_0, plain, train
+from unit.oracle import assert_same_weights, engine_config, sgd_engine, tiny_model
+from unit.runtime.saving.scripts import Net, assert_state, engine_of, flip_a_byte, full_disk, on_rank_0, plain, train
 
 
 def names(folder):
@@ -166,6 +167,14 @@ class TestOtherWriters(DistributedTest):
     # They start and kill processes of their own.
     reuse_dist_env = False
 
+    @pytest.mark.parametrize("stage", [0, 2, 3])
+    def test_the_fast_engine_under_sequence_parallelism(self, tmp_path, stage):
+        config = engine_config(stage, sequence_parallel=dict(size=2), checkpoint=dict(writer=dict(type="python")))
+        for in_background in (False, True):
+            sgd_engine(tiny_model(), config).save_checkpoint(tmp_path, async_save=in_background)
+            (resumed := sgd_engine(tiny_model(initializer_range=0.1), config)).load_checkpoint(tmp_path)
+            assert_same_weights(resumed.module, tiny_model())
+
     @pytest.mark.parametrize("decoupled", [False, True])
     def test_the_fast_and_decoupled_engines(self, tmp_path, decoupled):
         os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")
@@ -205,6 +214,11 @@ class TestOtherWriters(DistributedTest):
             engine.save_checkpoint(folder, "last")
         with full_disk(rank=1), pytest.raises(Exception, match="layer_01"):
             engine.save_checkpoint(folder, "last")
-        resumed = pipeline(1)
-        resumed.load_checkpoint(folder)
-        torch.testing.assert_close(list(resumed.parameters()), list(engine.parameters()), rtol=0, atol=0)
+        engine.save_checkpoint(folder, "in the background", async_save=True)
+        for tag in ("last", None):
+            (resumed := pipeline(1)).load_checkpoint(folder, tag)
+            torch.testing.assert_close(list(resumed.parameters()), list(engine.parameters()), rtol=0, atol=0)
+        on_rank_0(flip_a_byte, next((tmp_path / "run[1]" / "last").glob("layer_01*")))
+        with pytest.raises(Exception, match="layer_01.* is damaged"):
+            (resumed := pipeline(1)).load_checkpoint(folder, "last")
+        torch.testing.assert_close(list(resumed.parameters()), list(pipeline(1).parameters()), rtol=0, atol=0)

@@ -19,11 +19,12 @@ from deepspeed.checkpoint import ds_to_universal
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-from unit.common import DistributedTest, build_ops_once, choose_backend, gpu_count
+from unit.common import DistributedTest
 from unit.oracle import (assert_same_step, assert_same_weights, engine_config, engine_step, plain_step, random_batch,
                          sgd_engine, tiny_model)
-from unit.ranks import Ranks, free_port
-from unit.runtime.saving.scripts import Net, assert_state, engine_of, on_rank_0, optimizer_of, plain, run_python, train
+from unit.ranks import free_port
+from unit.runtime.saving.scripts import (Net, assert_state, engine_of, on_rank_0, optimizer_of, plain, run_python,
+                                         saved_by, train)
 from unit.util import logged_warnings
 
 UNIVERSAL = dict(checkpoint=dict(load_universal=True))
@@ -115,17 +116,19 @@ class TestSameRanks(DistributedTest):
 
     @pytest.mark.parametrize("stage", [2, 3])
     @pytest.mark.parametrize("change, words", [("swap", "a.bias was in parameter group 1"),
-                                               ("add", "unheld.bias was not")])
-    def test_other_groups_through_the_universal_format(self, tmp_path, stage, change, words):
+                                               ("add", "(unheld.bias was not|only the optimizer has unheld.bias)")])
+    @pytest.mark.parametrize("config", [{}, UNIVERSAL], ids=["direct", "universal"])
+    def test_other_groups(self, tmp_path, stage, change, words, config):
         train(engine_of(Net(), stage)).save_checkpoint(tmp_path, "last")
         on_rank_0(convert, tmp_path / "last", tmp_path / "universal")
         net = Net(1)
         optimizer = optimizer_of(net)
         optimizer.param_groups.reverse() if change == "swap" else optimizer.param_groups[1]["params"].append(
             net.unheld.bias)
-        engine = deepspeed.initialize(model=net, optimizer=optimizer, config=engine_config(stage, **UNIVERSAL))[0]
+        engine = deepspeed.initialize(model=net, optimizer=optimizer, config=engine_config(stage, **config))[0]
         with pytest.raises(Exception, match=f"{words}.*load_module_only=True"):
             engine.load_checkpoint(tmp_path)
+        assert_state(engine, Net(1).state_dict())
         engine.load_checkpoint(tmp_path, load_module_only=True)
         assert_state(engine, plain(1))
 
@@ -133,9 +136,8 @@ class TestSameRanks(DistributedTest):
     def test_another_order(self, tmp_path, stage):
         train(engine_of(Net(), stage)).save_checkpoint(tmp_path)
         resumed = engine_of(Net(1), stage, swapped=True)
-        with pytest.raises(Exception, match="same order: it has b.weight .* has a.weight.*load_module_only=True"):
-            resumed.load_checkpoint(tmp_path)
-        assert_state(resumed, Net(1).state_dict())
+        resumed.load_checkpoint(tmp_path)
+        assert_state(train(resumed), plain(2))
         resumed.load_checkpoint(tmp_path, load_module_only=True)
         assert_state(resumed, plain(1))
         resumed.save_checkpoint(tmp_path)
@@ -198,19 +200,19 @@ class TestSequenceParallelSize(DistributedTest):
         assert_same_weights(resumed.module, tiny_model())
 
 
+def experts(value, ep_size=2):
+    layer = MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=ep_size)
+    weight = layer.deepspeed_moe.experts.deepspeed_experts[0].weight.requires_grad_(False).fill_(value)
+    groups = split_params_into_different_moe_groups_for_optimizer(
+        dict(params=[param for param in layer.parameters() if param.requires_grad], name="all"))
+    return weight, deepspeed.initialize(model=nn.Sequential(layer),
+                                        optimizer=torch.optim.SGD(groups),
+                                        config=engine_config(2))[0]
+
+
 class TestExperts(DistributedTest):
 
     def test_frozen_ones_stay_with_their_rank(self, tmp_path):
-
-        def experts(value):
-            layer = MoE(4, nn.Linear(4, 4), num_experts=2, ep_size=2)
-            weight = layer.deepspeed_moe.experts.deepspeed_experts[0].weight.requires_grad_(False).fill_(value)
-            groups = split_params_into_different_moe_groups_for_optimizer(
-                dict(params=[param for param in layer.parameters() if param.requires_grad], name="all"))
-            net = nn.Sequential(layer)
-            return weight, deepspeed.initialize(model=net, optimizer=torch.optim.SGD(groups),
-                                                config=engine_config(2))[0]
-
         experts(dist.get_rank())[1].save_checkpoint(tmp_path)
         weight, resumed = experts(9)
         resumed.load_checkpoint(tmp_path)
@@ -230,16 +232,12 @@ def save_all(folder):
     for stage, optimizer in CASES:
         train(engine_of(Net(), stage, optimizer), 2).save_checkpoint(folder / f"{stage}{optimizer}", "last")
     sp_engine(2).save_checkpoint(folder / "sp", "last")
+    experts(0, 1)[1].save_checkpoint(folder / "experts")
 
 
 @pytest.fixture(scope="module")
 def saved_on_2_ranks(tmp_path_factory):
-    folder, backend = tmp_path_factory.mktemp("saved") / "run [1]", choose_backend(None, 2, gpu_count(), False)
-    build_ops_once(backend)
-    ranks = Ranks(2, backend, True, True)
-    ranks.run(save_all, dict(folder=folder), DistributedTest.exec_timeout)
-    ranks.close()
-    return folder
+    return saved_by(tmp_path_factory, 2, save_all)
 
 
 class TestOtherRanks(DistributedTest):
@@ -248,9 +246,9 @@ class TestOtherRanks(DistributedTest):
     @pytest.mark.parametrize("stage, optimizer", [pytest.param(*CASES[0], marks=pytest.mark.slow), *CASES[1:]])
     def test_through_the_universal_format(self, saved_on_2_ranks, stage, optimizer):
         folder = saved_on_2_ranks / f"{stage}{optimizer}"
-        with pytest.raises(Exception, match="world size of 2, and this job's is 3") as refusal:
-            engine_of(Net(1), stage, optimizer).load_checkpoint(folder)
-        command = shlex.split(str(refusal.value).splitlines()[1])
+        # The release imports this file.
+        from deepspeed.runtime.saving.resume import convert_command
+        command = shlex.split(convert_command(folder / "last").splitlines()[1])
         if (stage, optimizer) == CASES[0]:
             on_rank_0(run_python, *command[1:])
         else:
@@ -262,6 +260,10 @@ class TestOtherRanks(DistributedTest):
             for_inference = engine_of(Net(1), optimizer=None, **UNIVERSAL)
             for_inference.load_checkpoint(folder)
             assert_state(for_inference, plain(2, optimizer))
+
+    def test_expert_parallelism_needs_the_conversion(self, saved_on_2_ranks):
+        with pytest.raises(Exception, match="(?s)world size of 2, and this job's is 3. With expert.*ds_to_universal"):
+            experts(0, 1)[1].load_checkpoint(saved_on_2_ranks / "experts")
 
     def test_another_sequence_parallel_size(self, saved_on_2_ranks):
         reference, batch = tiny_model(), random_batch(0)
@@ -301,35 +303,42 @@ on_rank_0(convert, str(folder / "theirs3" / "last"), str(folder / "theirs3" / "u
 """
 
 
+def through_the_release(folder):
+    """It loads our checkpoints, trains, and saves its own. It would take the folder's own name for a pattern."""
+    folder = folder.parent
+    for stage in (1, 2, 3):
+        engine = engine_of(Net(), stage)
+        engine.save_checkpoint(folder / f"ours{stage}", "last")
+        train(engine).save_checkpoint(folder / f"ours{stage}", "last", async_save=stage == 3)
+    engine.wait_for_checkpoint()
+    port = [free_port()]
+    dist.broadcast_object_list(port, 0)
+    paths = os.pathsep.join(map(str, [RELEASE, Path(__file__).parents[3]]))
+    environment = dict(os.environ,
+                       PYTHONPATH=paths,
+                       MASTER_PORT=str(port[0]),
+                       TORCH_EXTENSIONS_DIR=str(folder / "ops"))
+    run_python("-c", ON_THE_RELEASE, folder, Path(deepspeed.__file__).parent, cwd=folder, env=environment)
+    dist.barrier()
+    assert not list(folder.glob("ops/**/*.so"))
+
+
+@pytest.fixture(scope="module")
+def saved_by_the_release(tmp_path_factory):
+    return saved_by(tmp_path_factory, 2, through_the_release, timeout=400).parent
+
+
 @pytest.mark.slow
 class TestWithTheRelease(DistributedTest):
-    exec_timeout = 400
+    world_size = [2, 3]
 
-    def test_both_directions(self, tmp_path):
-        for stage in (1, 2, 3):
-            engine = engine_of(Net(), stage)
-            engine.save_checkpoint(tmp_path / f"ours{stage}", "last")
-            train(engine).save_checkpoint(tmp_path / f"ours{stage}", "last")
-        port = [free_port()]
-        dist.broadcast_object_list(port, 0)
-        paths = os.pathsep.join(map(str, [RELEASE, Path(__file__).parents[3]]))
-        run_python("-c",
-                   ON_THE_RELEASE,
-                   tmp_path,
-                   Path(deepspeed.__file__).parent,
-                   cwd=tmp_path,
-                   env=dict(os.environ,
-                            PYTHONPATH=paths,
-                            MASTER_PORT=str(port[0]),
-                            TORCH_EXTENSIONS_DIR=str(tmp_path / "ops")))
-        dist.barrier()
-        assert not list(tmp_path.glob("ops/**/*.so"))
+    def test_both_directions(self, saved_by_the_release):
         for stage, extra in [(1, {}), (2, {}), (3, {}), (3, UNIVERSAL)]:
             net = Net(1)
             if stage == 3:
                 net.unheld = Net().unheld
             engine = engine_of(net, stage, **extra)
             with logged_warnings() as warnings:
-                engine.load_checkpoint(tmp_path / f"theirs{stage}")
+                engine.load_checkpoint(saved_by_the_release / f"theirs{stage}")
             assert any("no values for 2 parameters" in warning for warning in warnings) == (stage == 3)
             assert_state(train(engine), plain(3))

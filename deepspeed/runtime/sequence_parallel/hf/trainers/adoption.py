@@ -16,6 +16,7 @@ from deepspeed.utils.patching import Handles, Patch
 from ...config import KEY, read_sequence_parallel_config
 from ...data.replicas import Replicas
 from .accelerator import AcceleratorRun
+from .checkpoints import follow_saving_config
 from .saving import stream_saves
 from .trainer import TrainerHooks, keeps_slices
 
@@ -38,7 +39,7 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
     if trainer is not None:
         # A hyperparameter search makes an Accelerator for each trial.
         vars(trainer).pop(_HOOKS, Handles()).remove()
-        vars(trainer)[_HOOKS] = stream_saves(trainer)
+        vars(trainer)[_HOOKS] = Handles(stream_saves(trainer), follow_saving_config(trainer, config))
     parallelism = getattr(accelerator, "parallelism_config", None) if is_made else None
     named_size = getattr(parallelism, "sp_size", 1)
     if named_size > 1 and block is not None and block.size != named_size:

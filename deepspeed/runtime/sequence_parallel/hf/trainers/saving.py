@@ -48,6 +48,6 @@ def _save_model(trainer: Any,
             trainer._save(folder, state_dict={})
     if not engine.zero_gather_16bit_weights_on_model_save() and (args.save_only_model or not _internal_call):
         # Trainer writes this in the place of the weights, and scripts go on to convert it.
-        engine.save_checkpoint(folder)
+        engine.save_checkpoint(folder, async_save=False)
     if args.push_to_hub and not _internal_call:
         trainer.push_to_hub(commit_message="Model save", revision=getattr(args, "hub_revision", None))

@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+
+# DeepSpeed Team
+"""Turns SIGTERM into a request to stop, which the engine answers at its next optimizer step."""
+
+import os
+import signal
+import threading
+from types import FrameType
+
+from deepspeed.runtime.config_values import DeepSpeedConfigError
+
+EXIT_STATUS = 128 + signal.SIGTERM
+
+
+class StopRequest:
+    """It handles SIGTERM until `remove()`, and passes it on to a handler that the script had set.
+
+    Raises:
+        DeepSpeedConfigError: outside the main thread.
+    """
+
+    def __init__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            raise DeepSpeedConfigError("checkpoint.sigterm_dir needs deepspeed.initialize to run in the main thread, "
+                                       "the only one that can handle a signal.")
+        self.has_come, self._is_active = False, True
+        self._earlier = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
+        # Libraries in C need not expect their system calls to be interrupted.
+        signal.siginterrupt(signal.SIGTERM, False)
+        # A pool ends its workers with SIGTERM.
+        os.register_at_fork(after_in_child=self.remove)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        self.has_come = True
+        if callable(self._earlier):
+            self._earlier(number, frame)
+        elif not self._is_active and self._earlier is signal.SIG_DFL and signal.getsignal(number) == self._handle:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def remove(self) -> None:
+        self._is_active = False
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == self._handle:
+            signal.signal(signal.SIGTERM, self._earlier)
