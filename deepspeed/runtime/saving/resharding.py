@@ -35,8 +35,10 @@ def unoptimized_shards(engine: "DeepSpeedEngine", disk: ShardsOnDisk) -> dict[st
     found, fragments = {}, disk.unoptimized(disk.own)[1]
     for name, param in by_name.unoptimized(engine):
         dtype = fragments[name][1].dtype if name in fragments else param.dtype
-        shard = torch.zeros(param.partition_numel(), dtype=dtype, device="cpu")
-        if disk.read_weights(shard, name, shards.span(param, dist.get_rank(param.ds_process_group))):
+        shard = torch.empty(param.partition_numel(), dtype=dtype, device="cpu")
+        span = shards.span(param, dist.get_rank(param.ds_process_group))
+        shard[layouts.length(span):] = 0
+        if disk.read_weights(shard, name, span):
             found[name] = param.ds_shape, shard
     return found
 
@@ -75,12 +77,17 @@ class OptimizerResharder:
     def _places(self, flat: int) -> list[tuple[str, slice, slice]]:
         return [(self._names[param], *self._layout.places[param][1:]) for param in self._layout.params[flat]]
 
-    def _zeros(self, flat: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.zeros(len(self._layout.masters[flat]), dtype=dtype, device="cpu")
+    def _new_buffer(self, flat: int, dtype: torch.dtype) -> torch.Tensor:
+        """Only its padding is filled, with zeros."""
+        buffer, end = torch.empty(len(self._layout.masters[flat]), dtype=dtype, device="cpu"), 0
+        for _, at, _ in self._places(flat):
+            buffer[end:at.start], end = 0, at.stop
+        buffer[end:] = 0
+        return buffer
 
     def _weights(self, flat: int) -> torch.Tensor:
         master = self._layout.masters[flat].detach()
-        weights = self._zeros(flat, master.dtype)
+        weights = self._new_buffer(flat, master.dtype)
         for name, at, span in self._places(flat):
             if not self._disk.read_weights(weights[at], name, span):
                 weights[at] = master[at]
@@ -125,10 +132,12 @@ class OptimizerResharder:
         is_plain = type(value) is torch.Tensor and value.is_floating_point() and value.dim() == 1
         if not is_plain or len(value) not in sizes:
             raise self._cannot_split(key)
-        entry = self._zeros(flat, value.dtype)
+        entry = self._new_buffer(flat, value.dtype)
         for name, at, span in self._places(flat):
             if key in per_element(disk.flat_state(disk.own, disk.splits[name].flat)):
                 disk.read_state(entry[at], key, name, span)
+            else:
+                entry[at] = 0
         return entry
 
     def _cannot_split(self, key: str) -> ZeRORuntimeException:
