@@ -7,8 +7,8 @@
 
 Before each save every weight is set to the step's number, so a mix of two saves shows. It fails unless every load
 gives one whole step, no older than the last save that returned. With --release it runs 0.20.3, whose
-export is save_16bit_model. With --background the checkpoint is saved with async_save, and the weights change meanwhile.
-It always runs on the CPU.
+export is save_16bit_model. With --background the checkpoint is saved with async_save, and the weights change
+meanwhile. It always runs on the CPU.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""What a ZeRO-3 checkpoint costs to save, blocking and in the background, and to load, on the same ranks and on others.
+"""What a ZeRO-3 checkpoint costs to save, blocking or in the background, and to load, on the same ranks or others.
 
     python benchmarks/resume_cost.py [--ranks 2 4] [--repeats 3] [--large 10]
 

@@ -79,7 +79,8 @@ TOPICS = [
         symptom="""from_pretrained takes several times a shard's memory. A parent's constructor reads a child's
             parameter as empty, and deepcopy and resize_token_embeddings lose the values. A mixture of experts hangs
             when ranks choose different experts. A fault while saving over a tag destroys it, and an error on one rank
-            hangs the others. In a config, "false" turns a feature on. Under ZeRO-1 or 2, loss.backward() on a
+            hangs the others. A checkpoint loads only on as many ranks, and lacks the random state. SIGTERM leaves the
+            ranks running. In a config, "false" turns a feature on. Under ZeRO-1 or 2, loss.backward() on a
             transformers output is divided by the accumulation steps twice. zero_grad and clip_grad_norm_ do nothing,
             a layer that is unfrozen later never trains, and Adafactor steps flat shards.""",
         cause="""A parameter is a placeholder once its own module is built, and transformers reads whole tensors.
@@ -87,12 +88,14 @@ TOPICS = [
             values are used as they were parsed. Each of the engine's outputs divides the gradient that passes it.
             A gradient looks like None, and the optimizer has flat buffers in place of its parameters.""",
         fix="""Inside zero.Init, gather a parameter when it is touched, and have each rank read only its own range of
-            a checkpoint. A module that chooses among experts becomes a leaf. A save is written beside the old one
-            and swapped in, and raises on every rank. engine.save_pretrained streams whole weights. One reader checks
-            every config, and a gradient is divided once. A released parameter gathers itself when it is used, .grad
-            stands for the sharded gradient, and the optimizer keeps its groups. transformers stays optional.""",
+            a checkpoint. A module that chooses among experts becomes a leaf. A save is written beside the old one and
+            swapped in, and raises on every rank. It can run in the background, or follow a SIGTERM. A load reads and
+            checks a rank's own ranges before it changes anything. engine.save_pretrained streams whole weights. One
+            reader checks every config, and a gradient is divided once. A released parameter gathers itself when it is
+            used, .grad stands for the sharded gradient, and the optimizer keeps its groups. transformers stays
+            optional.""",
         needs=["meta", "batch-sizes"],
-        files="deepspeed/ tests/ docs/loading.md docs/saving.md docs/pytorch-habits.md"),
+        files="deepspeed/ tests/ docs/loading.md docs/saving.md docs/resuming.md docs/pytorch-habits.md"),
     Topic(
         "sequence-parallel", "Make sequence parallelism exact, and set it up from the config",
         symptom="""Packed documents, padding and sliding windows are ignored, positions restart on each rank, and every
@@ -114,6 +117,7 @@ TOPICS = [
             docs/architecture.md docs/long-sequences.md docs/memory. docs/models.md
             docs/performance.md {T}/sequence_parallel/
             {T}/saving/test_export.py {T}/saving/test_qlora.py {T}/saving/test_waiting.py
+            {T}/saving/test_other_ranks.py
             {T}/zero/test_missing_hooks.py {T}/zero/test_routed_experts.py""",
         hunks={INITIALIZE: r"sequence_parallel|rolls_back|select_mpu|keep_old_paths|watch_for_accelerate",
                ENGINE: r"sequence_parallel|shard_loader|DivisionDetector|follow_accumulation|clip_fp32"}),

@@ -82,6 +82,7 @@ def runner(section, folder):
         exec(compile(remaining.pop(0), section, "exec"), names)
         return names
 
+    run.given = names
     return run, remaining
 
 
@@ -162,11 +163,15 @@ def own_loops(run):
     torch.testing.assert_close(run(loader=scripts.adapter(scripts.on_rank_0(batch)))["loss"], want)
 
 
-def data(run):
-    loader = scripts.block_engine(tiny_model()).shard_loader([random_batch(dist.get_rank())])
-    want = list(loader)[-1]
-    next(iter(loader))
-    assert torch.equal(run(loader=loader, saved_epoch=0, epochs=1)["batch"]["input_ids"], want["input_ids"])
+def resumes(run):
+    engine = scripts.block_engine(tiny_model())
+    folder = run.given["folder"]
+    engine.backward(engine(**next(iter(engine.shard_loader(run.given["batches"])))).loss)
+    engine.step()
+    engine.save_checkpoint(folder)
+    run(engine=(engine := scripts.block_engine(tiny_model())), epochs=2, save_steps=4)
+    engine.wait_for_checkpoint()
+    assert engine.global_steps == 8 and (folder / "latest").read_text() == "global_step8"
 
 
 def loads_in_shards(run):
@@ -217,7 +222,7 @@ CHECKS = {
     "long-sequences.md#the-loss": own_loss,
     "memory.md#cpu-offload": trains_and_saves,
     "performance.md#pack-documents-evenly": packing,
-    "saving.md#resume-training": data,
+    "resuming.md#the-loop": resumes,
     "trainer.md#a-loop-with-accelerate": with_accelerate,
     "upgrading.md#0203-style-loops": own_loops,
 }

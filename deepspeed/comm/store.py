@@ -9,10 +9,11 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import NamedTuple
 
 import torch
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import PrefixStore, ProcessGroup, Store, TCPStore
 
 from . import comm
 
@@ -65,6 +66,15 @@ def get_channel() -> Channel | None:
     return None if store is None else Channel(store, comm.get_rank(), get_state().is_waiting)
 
 
+def own_connection(store: Store) -> Store:
+    """For another thread, without any prefix. A TCPStore's client serves nobody else while one thread waits in it."""
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    if not isinstance(store, TCPStore):
+        return store
+    return TCPStore(store.host, store.port, timeout=timedelta(seconds=get_timeout(store)), wait_for_workers=False)
+
+
 def get_timeout(store: Store) -> float:
     """The store's timeout in seconds, which is its process group's."""
     return store.timeout.total_seconds()  # type: ignore[attr-defined]  # torch's stubs lack it
@@ -96,9 +106,9 @@ class Arrivals:
         self.store.add(f"{self.prefix}/count", -1)
         self.delete_own_key()
 
-    def delete_own_key(self) -> None:
+    def delete_own_key(self, rank: int | None = None) -> None:
         """Keep the store from growing by a key for each rank. Call it once all have arrived."""
-        self.store.delete_key(f"{self.prefix}/{comm.get_rank()}")
+        self.store.delete_key(f"{self.prefix}/{comm.get_rank() if rank is None else rank}")
 
     def is_complete(self) -> bool:
         """Whether all ranks have arrived."""

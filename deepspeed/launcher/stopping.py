@@ -3,15 +3,16 @@
 # DeepSpeed Team
 """Passes SIGTERM and SIGINT down from the `deepspeed` command to the ranks, and waits until all have ended."""
 
-import math
+import itertools
 import os
 import re
 import shlex
 import signal
 import subprocess
+import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from types import FrameType
 
 import psutil
@@ -24,15 +25,19 @@ _SECONDS_TO_EXIT = 30
 
 
 class Signals:
-    """Notes SIGTERM and SIGINT from when it is made, so that one which comes while children start is not lost."""
+    """Notes SIGTERM and SIGINT until `restore()`, so that one which comes while children start is not lost."""
 
     def __init__(self) -> None:
         self.received: list[int] = []
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._note)
+        numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+        self._earlier = {number: signal.signal(number, self._note) for number in numbers}
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         self.received.append(number)
+
+    def restore(self) -> None:
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def stop_timeout() -> float:
@@ -55,16 +60,19 @@ def run_launcher(command: Sequence[str], environment: dict[str, str], on_all_nod
     Args:
         on_all_nodes: pdsh's command up to what it is to run. pdsh passes no signal on.
     """
-    signals, process, passed_on = Signals(), subprocess.Popen(command, env=environment), 0
-    while process.poll() is None:
-        for number in signals.received[passed_on:]:
-            passed_on += 1
-            if on_all_nodes:
-                # The connections stay open, or the ranks would die at their next print.
-                subprocess.call([*on_all_nodes, _pkill(command, number)], env=environment)
-            if not on_all_nodes or number == signal.SIGINT:
-                process.send_signal(number)
-        time.sleep(0.05)
+    with ExitStack() as stack:
+        stack.callback((signals := Signals()).restore)
+        process, passed_on = subprocess.Popen(command, env=environment), 0
+        while process.poll() is None:
+            for number in signals.received[passed_on:]:
+                passed_on += 1
+                if on_all_nodes:
+                    # The connections stay open, or the ranks would die at their next print.
+                    subprocess.call([*on_all_nodes, _pkill(command, number)], env=environment)
+                # mpirun and srun have had the terminal's Ctrl-C, and take a second one for an order to abort.
+                if "deepspeed.launcher.launch" in command if number == signal.SIGINT else not on_all_nodes:
+                    process.send_signal(number)
+            time.sleep(0.05)
     return exit_status(process.returncode)
 
 
@@ -79,40 +87,57 @@ def _pkill(command: Sequence[str], number: int) -> str:
 
 
 def watch_ranks(ranks: Sequence[subprocess.Popen], signals: Signals, timeout: float) -> int:
-    """Wait for them. After a signal, or once one has failed, end them all and their children. Returns the exit status.
-
-    SIGTERM goes to the ranks alone at first, since a rank that saves still needs its loader's workers.
-    """
-    running, family, deadline = list(ranks), set[psutil.Process](), math.inf
-    while running and not any(rank.returncode for rank in ranks):
-        if signal.SIGINT in signals.received or time.monotonic() > deadline:
-            break
-        if signals.received and deadline == math.inf:
-            logger.info(f"Passing SIGTERM on to the ranks, which have {timeout:g} s to exit.")
-            family, deadline = _with_children(running), time.monotonic() + timeout
-            for rank in running:
-                rank.terminate()
+    """Wait for them. After a signal, or once one has failed, end them all and their children. Returns the status."""
+    running = list(ranks)
+    while running and not signals.received and not any(rank.returncode for rank in ranks):
         time.sleep(0.05)
         for rank in [rank for rank in running if rank.poll() is not None]:
             running.remove(rank)
             if not rank.returncode:
                 logger.info(f"Process {rank.pid} exits successfully.")
-    failed = next((rank for rank in ranks if rank.returncode), None)
+    family, seconds = _with_children(running), _SECONDS_TO_EXIT
+    if signals.received[:1] == [signal.SIGTERM] and not _let_them_save(running, signals, timeout):
+        logger.error(f"The ranks have not exited after SIGTERM. They get {STOP_TIMEOUT_ENV} = {timeout:g} s for that.")
+        seconds = 0
+    failed = next((rank for rank in ranks if rank.poll()), None)
     if failed is not None and not signals.received:
         logger.error(f"{failed.args!r} exits with return code = {failed.returncode}")
-    is_overdue = time.monotonic() > deadline
-    if is_overdue and running:
-        logger.error(
-            f"The ranks have not exited {timeout:g} s after SIGTERM. Raise {STOP_TIMEOUT_ENV} to wait longer.")
-    if deadline < math.inf and not is_overdue and signal.SIGINT not in signals.received:
-        # One has exited, and the others are on their way.
-        psutil.wait_procs([process for process in family if process.pid in {rank.pid
-                                                                            for rank in running}],
-                          timeout=_SECONDS_TO_EXIT)
-    _end(family | _with_children(running), 0 if is_overdue else _SECONDS_TO_EXIT)
+    _end(family | _with_children([rank for rank in running if rank.returncode is None]), seconds)
     if failed is not None:
         return exit_status(failed.returncode) if signals.received else failed.returncode
     return 128 + signals.received[0] if signals.received else 0
+
+
+def _let_them_save(ranks: Sequence[subprocess.Popen], signals: Signals, timeout: float) -> bool:
+    """Send SIGTERM, also to a script that a wrapper has started. Returns False if they do not exit in time."""
+    logger.info(f"Passing SIGTERM on to the ranks, which have {timeout:g} s to exit.")
+    told = {
+        rank: [one for one in _with_children([rank]) if one.pid == rank.pid or not _is_worker(one)]
+        for rank in ranks
+    }
+    for process in itertools.chain.from_iterable(told.values()):
+        with suppress(psutil.Error):
+            process.terminate()
+    deadline = time.monotonic() + timeout
+    while told and signal.SIGINT not in signals.received:
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.05)
+        for rank in [rank for rank in told if rank.poll() is not None and not any(map(_is_alive, told[rank]))]:
+            del told[rank]
+            if rank.returncode:
+                # The save is over or cannot be made, and the others are on their way.
+                deadline = min(deadline, time.monotonic() + _SECONDS_TO_EXIT)
+    return True
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    """Such as a loader's, which a rank needs until it has saved."""
+    with suppress(psutil.Error):
+        parent, words = process.parent(), process.cmdline()
+        return (parent is not None and words == parent.cmdline()) or any("from multiprocessing" in word
+                                                                         for word in words)
+    return False
 
 
 def _with_children(ranks: Sequence[subprocess.Popen]) -> set[psutil.Process]:

@@ -47,7 +47,7 @@ class EngineBackward:
     Attributes:
         trains: whether the latest backward that reached the engine's outputs was for `.grad`.
         forwards: how many of the model's are running.
-        micro_step: the engine's count at the latest backward that trained. While that is current, step() is to come.
+        micro_step, global_step: the engine's counts at the latest backward that trained.
         before_next_forward: is called once, before a forward that has gradients enabled.
     """
 
@@ -55,6 +55,7 @@ class EngineBackward:
         self.trains = True
         self.forwards = 0
         self.micro_step: int | None = None
+        self.global_step: int | None = None
         self.before_next_forward: Callable[[DeepSpeedEngine], None] | None = None
         self._number = -1
 
@@ -69,7 +70,7 @@ class EngineBackward:
                 offload = getattr(optimizer, "parameter_offload", optimizer)
                 backward_passes.at_end_of_backward(offload.release_backward_leftovers)
             return False
-        self.micro_step = engine.micro_steps
+        self.micro_step, self.global_step = engine.micro_steps, engine.global_steps
         if (support := per_parameter(engine)) is not None:
             support.check_can_train()
             support.gradients.before_backward()

@@ -168,3 +168,13 @@ def deferring_rotation(trainer: Any) -> Iterator[Callable[[], None]]:
             name: lambda *args, **kwargs: calls.append(functools.partial(rotate, *args, **kwargs))
     }):
         yield run
+
+
+def callbacks_on_save(trainer: Any) -> list[str]:
+    """The names of Trainer's callbacks that act on a new checkpoint. W&B's and MLflow's do so only if they upload."""
+    default = sys.modules["transformers.trainer_callback"].TrainerCallback.on_save
+    return [
+        type(callback).__name__ for callback in trainer.callback_handler.callbacks
+        if getattr(callback.on_save, "__func__", None) is not default and getattr(callback, "_log_model", "checkpoint")
+        == "checkpoint" and getattr(callback, "_log_artifacts", True)
+    ]

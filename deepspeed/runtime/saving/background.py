@@ -15,11 +15,12 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 import torch
+from torch.distributed import Store
 
 from deepspeed import comm as dist
 from deepspeed.accelerator import get_accelerator
 from deepspeed.comm import host_sync
-from deepspeed.comm.store import Arrivals, Channel, get_state
+from deepspeed.comm.store import Arrivals, Channel, own_connection
 from deepspeed.comm.store_barrier import describe_rank
 from deepspeed.utils import logger
 
@@ -33,14 +34,18 @@ _saves: list["BackgroundSave"] = []
 class BackgroundSave:
     """Starts `work(agree)` at once. Every rank makes one, in the same order. The process does not exit before it ends.
 
+    Args:
+        name: the same on all ranks, and new also to a store that has outlived a restart of the job.
+
     Attributes:
         outcome: the same on every rank, though they learn it at different times.
     """
 
-    def __init__(self, operation: str, channel: Channel, work: Callable[[Agree], None]) -> None:
-        prefix = f"deepspeed/background/{get_state().count('background')}"
-        # Its own, since the script may destroy the process group while the thread still runs.
-        self._channel = Channel(torch.distributed.PrefixStore(prefix, channel.store), channel.rank, threading.Event())
+    def __init__(self, operation: str, name: str, store: Store, work: Callable[[Agree], None]) -> None:
+        # The script may destroy the process group while the thread runs, and this may be the store's server.
+        self._server: Store | None = store
+        own = torch.distributed.PrefixStore(f"deepspeed/background/{name}", own_connection(store))
+        self._channel = Channel(own, dist.get_rank(), threading.Event())
         self._operation, self._ranks, self._place = operation, list(range(dist.get_world_size())), describe_rank()
         self._rounds, self._process = 0, os.getpid()
         self.outcome: Future[None] = Future()
@@ -61,7 +66,10 @@ class BackgroundSave:
             finally:
                 self._leave()
                 stop_heartbeat()
+                self._server = None
         except Exception as error:
+            # The ranks may raise it at different times.
+            vars(error).pop("ds_is_on_every_rank", None)
             logger.error(f"{self._operation} has failed in the background: {error}")
             self.outcome.set_exception(error)
         else:
@@ -72,7 +80,8 @@ class BackgroundSave:
         store, key = self._channel.store, f"{self._rounds}/failure"
         if error is not None:
             store.set(key, f"{self._operation} failed on {self._place}: {type(error).__name__}: {error}")
-        self._wait(self._arrive(str(self._rounds)))
+        self._wait(arrivals := self._arrive(str(self._rounds)))
+        arrivals.delete_own_key(self._channel.rank)
         if store.check([key]):
             error = error or RuntimeError(store.get(key).decode())
             vars(error)["ds_is_on_every_rank"] = True

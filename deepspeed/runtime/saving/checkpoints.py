@@ -4,6 +4,7 @@
 """The course of engine.save_checkpoint, around the engine's own writing of its files."""
 
 import os
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,7 +15,7 @@ import torch
 from deepspeed import comm as dist
 from deepspeed.comm import host_sync
 from deepspeed.comm.errors import DeferredError, all_gather_or_raise, propagate_errors
-from deepspeed.comm.store import get_channel
+from deepspeed.comm.store import get_store
 from deepspeed.comm.store_barrier import StoreBarrier
 from deepspeed.runtime.checkpoint_engine.checkpoint_engine import CheckpointCommitInfo
 from deepspeed.runtime.saving import background, files, host_copy, progress
@@ -57,20 +58,21 @@ def save(engine: "DeepSpeedEngine", save_dir: str, tag: object, write: _WriteFil
     """
     wait_for_all_ranks(_OPERATION)
     prepare(engine)
-    saving, writer, channel = engine._saving, engine.checkpoint_engine, get_channel()
+    saving, writer, store = engine._saving, engine.checkpoint_engine, get_store()
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     engine._checkpoint_tag_validation(tag)
     wanted = saving.config.async_save if async_save is None else async_save
     with propagate_errors(_OPERATION):
         saving.pending = None
         background.wait_for_every_save()
-        if len(set(all_gather_or_raise(_OPERATION, bool(wanted)))) > 1:
+        wishes, names = zip(*all_gather_or_raise(_OPERATION, (bool(wanted), uuid.uuid4().hex)), strict=True)
+        if len(set(wishes)) > 1:
             raise ValueError("async_save must be the same on all ranks.")
         if (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0:
             writer.makedirs(save_dir, exist_ok=True)
         stage = StagingDir(_OPERATION, save_dir, tag)
     # A decoupled writer has its own way.
-    queue = _Queue(saving.buffers) if wanted and channel is not None and not writer.is_decoupled() else None
+    queue = _Queue(saving.buffers) if wanted and store is not None and not writer.is_decoupled() else None
     if engine._optimizer_has_ckpt_event_prologue():
         engine.optimizer.checkpoint_event_prologue()
     info = CheckpointCommitInfo(tag=tag, save_dir=save_dir, save_latest=save_latest)
@@ -85,8 +87,8 @@ def save(engine: "DeepSpeedEngine", save_dir: str, tag: object, write: _WriteFil
     if engine._optimizer_has_ckpt_event_epilogue():
         engine.optimizer.checkpoint_event_epilogue()
     finish = _Commit(writer, stage, info, _latest_writer(engine, info), queue)
-    if queue is not None and channel is not None:
-        saving.pending = background.BackgroundSave(_OPERATION, channel, finish.run)
+    if queue is not None and store is not None:
+        saving.pending = background.BackgroundSave(_OPERATION, names[0], store, finish.run)
         return
     vars(engine)["_uncommitted"] = finish
     # SuperOffload updates the tensors that a decoupled writer reads before step() would commit.

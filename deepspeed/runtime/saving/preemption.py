@@ -8,7 +8,11 @@ import signal
 import threading
 from types import FrameType
 
+import torch
+from torch.utils.data._utils import signal_handling
+
 from deepspeed.runtime.config_values import DeepSpeedConfigError
+from deepspeed.utils.patching import Patch
 
 EXIT_STATUS = 128 + signal.SIGTERM
 
@@ -28,8 +32,13 @@ class StopRequest:
         self._earlier = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
         # Libraries in C need not expect their system calls to be interrupted.
         signal.siginterrupt(signal.SIGTERM, False)
-        # A pool ends its workers with SIGTERM.
-        os.register_at_fork(after_in_child=self.remove)
+        os.register_at_fork(after_in_child=self._after_fork)
+
+    def _after_fork(self) -> None:
+        """A pool ends its workers with SIGTERM, so they must not inherit the handler."""
+        if self._is_active and hasattr(signal, "sigwaitinfo"):
+            Patch(signal_handling, _set_worker_signal_handlers=_outlive_sigterm).install()
+        self.remove()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.has_come = True
@@ -43,3 +52,16 @@ class StopRequest:
         self._is_active = False
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == self._handle:
             signal.signal(signal.SIGTERM, self._earlier)
+
+
+def _outlive_sigterm() -> None:
+    """In a DataLoader's worker. torchrun and Slurm signal it too, and its rank would raise before it has saved."""
+
+    def exit_when_the_rank_says() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    torch._C._set_worker_signal_handlers()
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    threading.Thread(target=exit_when_the_rank_says, daemon=True).start()

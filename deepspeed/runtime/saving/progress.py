@@ -76,11 +76,11 @@ def read(operation: str, engine: "DeepSpeedEngine", loader: LoaderProgress | Non
 
     own_rank, shared_out = rank % saved_size, range(rank, saved_size, size)
     saved = {key: part(own_rank, key) for key in ("random", "scaler", "loader")}
-    if saved_size != size:
-        one, two, last = (part(other, "random") for other in (0, 1 % saved_size, saved_size - 1))
-        saved["random"] = random_state.for_another_world(saved["random"] if rank < saved_size else None, one, two,
-                                                         last, rank)
     outline, begins_again = file_of(own_rank).state["window"], False
+    if saved_size != size or outline["replicas"] != window.replicas(engine):
+        report = rank, (random_state.digests(random_state.get()), random_state.digests(saved["random"]))
+        saved["random"] = random_state.for_another_shape(rank, dict(errors.all_gather_or_raise(operation, report)),
+                                                         lambda other: part(other % saved_size, "random"))
     fits = not window.is_open(outline) or (saved_size == size and window.fits(engine, outline))
     if all(errors.all_gather_or_raise(operation, fits)):
         saved["window"] = part(own_rank, "window")

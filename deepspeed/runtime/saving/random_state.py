@@ -5,6 +5,7 @@
 
 import hashlib
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy
@@ -13,12 +14,12 @@ import torch
 from deepspeed.accelerator import get_accelerator
 
 
-def get() -> dict[str, Any]:
+def get(on_device: bool = True) -> dict[str, Any]:
     accelerator = get_accelerator()
     state: dict[str, Any] = dict(python=random.getstate(), torch=torch.get_rng_state())
     if isinstance(legacy := numpy.random.get_state(), tuple):
         state["numpy"] = legacy[0], legacy[1].tolist(), *legacy[2:]
-    if accelerator.device_name() != "cpu":
+    if on_device and accelerator.device_name() != "cpu":
         state[accelerator.device_name()] = accelerator.get_rng_state(accelerator.current_device())
     return state
 
@@ -38,25 +39,30 @@ def restore(state: dict[str, Any]) -> None:
             (seed if isinstance(state[name], int) else set_state)(state[name])
 
 
-def for_another_world(own: dict[str, Any] | None, first: dict[str, Any], second: dict[str, Any], last: dict[str, Any],
-                      rank: int) -> dict[str, Any]:
-    """Ranks that all drew alike go on doing so. Where none did, a rank that is new gets a seed of its own.
+def digests(state: dict[str, Any]) -> dict[str, int]:
+    return {name: _digest(value.tolist() if torch.is_tensor(value) else value) for name, value in state.items()}
 
-    A generator that only neighbours shared is left out, since the groups that must share it may be others now.
+
+def for_another_shape(rank: int, reports: dict[int, tuple[dict, dict]], saved_by: Callable[[int],
+                                                                                           dict]) -> dict[str, Any]:
+    """Ranks whose generators agree now, as the script has seeded them, still agree afterwards, and others do not.
+
+    Each such set of ranks takes the saved state of its first one, or a new seed if an earlier set has taken that.
 
     Args:
-        own: what this rank saved, or None if it is new.
-        first, second, last: what those ranks saved.
+        reports: by rank, the digests of its present state, and of the saved one that `saved_by` gives for it.
     """
     state = {}
-    for name, value in first.items():
-        if (seed := _seed(value, rank)) == _seed(last.get(name), rank):
-            state[name] = value
-        elif seed != _seed(second.get(name), rank):
-            state[name] = (own or {}).get(name, seed)
+    for name in reports[rank][0].keys() & reports[rank][1].keys():
+        firsts: dict[int, int] = {}
+        for other, (present, _) in sorted(reports.items()):
+            firsts.setdefault(present[name], other)
+        first = firsts[reports[rank][0][name]]
+        saved = reports[first][1][name]
+        is_taken = any(reports[other][1][name] == saved for other in firsts.values() if other < first)
+        state[name] = _digest((saved, first)) % 2**32 if is_taken else saved_by(first)[name]
     return state
 
 
-def _seed(state: Any, rank: int) -> int:
-    text = repr((state.tolist() if torch.is_tensor(state) else state, rank))
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:4], "big")
+def _digest(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:8], "big")

@@ -17,7 +17,7 @@ from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS, PARAM_ALIGNME
 from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, unoptimized_params
 from deepspeed.runtime.checkpoint_engine import DecoupledCheckpointEngine, FastCheckpointEngine, TorchCheckpointEngine
 from deepspeed.runtime.engine_backward import per_parameter
-from deepspeed.runtime.saving import by_name, progress, resharding, resume, torch_file, trials
+from deepspeed.runtime.saving import by_name, progress, resharding, resume, torch_file, trials, window
 from deepspeed.runtime.saving.shards_on_disk import ShardsOnDisk
 from deepspeed.runtime.saving.torch_file import LazyFile
 from deepspeed.utils.patching import Handles, Patch
@@ -114,6 +114,8 @@ class Reading:
         if with_states:
             self.restore_progress = progress.read(resume.OPERATION, engine, engine._saving.loader, self._folder,
                                                   state["global_steps"], lambda path: self._open(path, by_torch=True))
+        elif not module_only:
+            self.restore_progress = lambda: window.restore(engine, None)
         torch_file.verify_ranges(resume.OPERATION, self._files.values())
         self._files.clear()
         if scheduler_states and not module_only:

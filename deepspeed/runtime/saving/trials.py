@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from deepspeed.checkpoint.constants import BASE_OPTIMIZER_STATE, OPTIMIZER_STATE_DICT
+from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from deepspeed.runtime.engine_backward import per_parameter
 from deepspeed.runtime.saving import by_name
 from deepspeed.runtime.zero.editing.save_guard import allow_placeholders
@@ -57,20 +58,26 @@ def try_scheduler(engine: "DeepSpeedEngine", saved: dict | None) -> None:
     if (support := per_parameter(engine)) is not None:
         saved = fill_in_scheduler_state(saved, before, support.groups)
     groups = getattr(engine.optimizer, "param_groups", ())
-    settings = [dict(group) for group in groups]
+    entries = [(own, dict(own)) for own in (getattr(scheduler, "__dict__", {}), *groups)]
     try:
-        copy.copy(scheduler).load_state_dict(copy.deepcopy(saved))
+        scheduler.load_state_dict(copy.deepcopy(saved))
     finally:
-        # For what the copy shares: schedulers inside it, and the groups.
-        copy.copy(scheduler).load_state_dict(before)
-        for group, own in zip(groups, settings, strict=True):
-            group.update(own)
+        scheduler.load_state_dict(before)
+        for own, values in entries:
+            own.clear()
+            own.update(values)
 
 
 def try_optimizer(engine: "DeepSpeedEngine", saved: dict) -> None:
     """Raises what the load_state_dict of the engine's optimizer would, as far as that can be tried."""
     zero, support = engine.optimizer, per_parameter(engine)
     if not engine.zero_optimization():
+        if isinstance(zero, DeepSpeedOptimizer) and hasattr(zero, "fp16_groups"):
+            if lacking := [key for key in zero.state_dict() if key.startswith("fp32_groups") and key not in saved]:
+                raise ZeRORuntimeException(
+                    f"The checkpoint's optimizer has no {lacking[0]}: it was of another kind or "
+                    f"precision. {by_name.OTHER_OPTIMIZER}")
+            zero, saved = zero.optimizer, saved[OPTIMIZER_STATE_DICT]
         return _try_torch_optimizer(zero, getattr(zero, "param_groups", []), saved)
     if hasattr(zero, "partition_gradients") and not engine.zero_optimization_partition_weights():
         settings = ("loss_scaler", "dynamic_loss_scale", "overflow", "clip_grad")

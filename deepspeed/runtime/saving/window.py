@@ -27,15 +27,16 @@ def state(engine: "DeepSpeedEngine") -> dict[str, Any]:
     """A collective. The tensors are the engine's own."""
     steps = engine.gradient_accumulation_steps()
     counts = engine.managed_gradient_accumulation() and engine._is_gradient_accumulation_boundary is None
-    awaits_step = engine._engine_backward.micro_step == engine.micro_steps
+    has_gradients = engine._engine_backward.global_step == engine.global_steps
+    awaits_step = has_gradients and engine._engine_backward.micro_step == engine.micro_steps
     saved = dict(windows=engine.micro_steps // steps,
                  batches=engine.micro_steps % steps if counts else 0,
                  backwards=engine._unmanaged_backward_count,
                  awaits_step=counts and awaits_step,
                  is_complete=awaits_step and engine.is_gradient_accumulation_boundary(),
                  batch_sizes=_batch_sizes(engine),
-                 replicas=_replicas(engine))
-    if not (saved["batches"] or awaits_step):
+                 replicas=replicas(engine))
+    if not (saved["batches"] or has_gradients):
         return saved
     if not _is_supported(engine):
         logger.warning("With this optimizer a checkpoint cannot hold the gradients of an unfinished accumulation "
@@ -56,7 +57,7 @@ def state(engine: "DeepSpeedEngine") -> dict[str, Any]:
 
 def fits(engine: "DeepSpeedEngine", saved: dict[str, Any]) -> bool:
     """Whether a job of as many ranks counts and keeps the window as the one that saved it did."""
-    if (saved["batch_sizes"], saved["replicas"]) != (_batch_sizes(engine), _replicas(engine)):
+    if (saved["batch_sizes"], saved["replicas"]) != (_batch_sizes(engine), replicas(engine)):
         return False
     params = {name: param for param, name in engine.param_names.items()}
     return _can_keep(engine, saved) and all(
@@ -103,7 +104,7 @@ def for_another_shape(engine: "DeepSpeedEngine", saved: dict[str, Any], shared_o
     params = {name: param for param, name in engine.param_names.items()}
     if "local" in saved:
         # The reduction will divide by this job's number of replicas.
-        scale = _replicas(engine) / saved["replicas"]
+        scale = replicas(engine) / saved["replicas"]
         sums = {name: torch.zeros_like(grad, device="cpu") for name, grad in saved["local"].items()}
         for file in shared_out:
             for name, grad in file.copy_of(file.state["window"]["local"]).items():
@@ -145,8 +146,8 @@ def restore(engine: "DeepSpeedEngine", saved: dict[str, Any] | None) -> None:
         support.gradients.show()
     if not is_open(saved):
         return
-    counted = engine.micro_steps
-    backward.micro_step = counted if saved["awaits_step"] or not saved["batches"] else None
+    counted, backward.global_step = engine.micro_steps, engine.global_steps
+    backward.micro_step = counted if saved["awaits_step"] or saved["is_complete"] else None
 
     def without_step(engine: "DeepSpeedEngine") -> None:
         """The save came between backward() and step(), and the script has gone on with a forward.
@@ -164,7 +165,7 @@ def restore(engine: "DeepSpeedEngine", saved: dict[str, Any] | None) -> None:
 
 
 def _clear(engine: "DeepSpeedEngine") -> None:
-    engine._engine_backward.micro_step = engine._engine_backward.before_next_forward = None
+    engine._engine_backward.global_step = engine._engine_backward.before_next_forward = None
     if (support := per_parameter(engine)) is not None:
         support.gradients.clear()
     for param in engine.module.parameters():
@@ -188,7 +189,8 @@ def _batch_sizes(engine: "DeepSpeedEngine") -> tuple[int, int]:
     return engine.train_batch_size(), engine.train_batch_size() // engine.gradient_accumulation_steps()
 
 
-def _replicas(engine: "DeepSpeedEngine") -> int:
+def replicas(engine: "DeepSpeedEngine") -> int:
+    """How many batches the ranks train on at a time."""
     return _batch_sizes(engine)[1] // engine.train_micro_batch_size_per_gpu()
 
 

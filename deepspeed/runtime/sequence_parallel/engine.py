@@ -190,7 +190,7 @@ class SequenceParallelSupport:
         for model in self._attached:
             model.take_whole_batches(run)
 
-    def shard_loader(self, engine: "DeepSpeedEngine", loader: Iterable) -> ResumingLoader:
+    def shard_loader(self, engine: "DeepSpeedEngine", loader: Iterable, resume: bool = True) -> ResumingLoader:
         """A collective over all ranks. Raises DeepSpeedConfigError if the engine has no sequence-parallel model."""
         if not self._attached:
             raise DeepSpeedConfigError(f"shard_loader needs {_EXAMPLE} in the config. A size of 1 slices nothing.")
@@ -209,6 +209,7 @@ class SequenceParallelSupport:
                               pools=models.pools_a_sequence(attached.model),
                               accumulation_steps=engine.gradient_accumulation_steps,
                               progress=self.progress,
+                              resumes=resume,
                               is_training=lambda: module.training)
 
     def after_forward(self, engine: "DeepSpeedEngine") -> Callable[[], None]:

@@ -61,6 +61,12 @@ while engine.global_steps < 4:
         while moment == "background" and not (folder / "sent").exists():
             time.sleep(0.01)
 save([flat.detach().cpu() for flat in engine.optimizer.fp32_partitioned_groups_flat], folder / f"weights{rank}")
+if moment == "exit":
+    # The others wait for rank 0 in the store, which their saves need too.
+    engine.save_checkpoint(folder / "run", "earlier", async_save=True)
+    if rank == 0:
+        engine.wait_for_checkpoint()
+    torch.distributed.new_group()
 if moment.endswith("exit"):
     engine.save_checkpoint(folder / "run", async_save=True)
     deepspeed.comm.destroy_process_group()

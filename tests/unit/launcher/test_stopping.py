@@ -55,6 +55,9 @@ def launch(folder, moment, signal_number=None):
             assert len(family) >= 5
             # So not even SIGKILL could leave one.
             assert not list(Path("/dev/shm").glob(f"deepspeed_*_{port}_*"))
+            # As torchrun and Slurm do it.
+            for member in family[::-1] if moment == "save" else ():
+                member.send_signal(signal_number)
             process.send_signal(signal_number)
             time.sleep(0.5)
             (folder / "sent").touch()
@@ -138,6 +141,26 @@ def test_how_ranks_end(programs, number, timeout, status, codes):
         signals.received += [number] if number else []
         assert stopping.watch_ranks(started, signals, timeout) == status
         assert [process.wait(5) for process in started] == codes
+
+
+def test_a_script_behind_a_wrapper_gets_its_time(tmp_path):
+    program = ("import pathlib, signal, sys, time\n"
+               "signal.signal(15, lambda *_: (time.sleep(1), pathlib.Path(sys.argv[1]).touch(), sys.exit(143)))\n"
+               "print(flush=True)\ntime.sleep(100)")
+    with subprocess.Popen(["bash", "-c", '"$@"; exit', "bash", sys.executable, "-c", program, tmp_path / "saved"],
+                          stdout=subprocess.PIPE) as wrapper:
+        wrapper.stdout.readline()
+        (signals := stopping.Signals()).restore()
+        signals.received.append(signal.SIGTERM)
+        with mock.patch.object(stopping, "_SECONDS_TO_EXIT", 0.1):
+            assert stopping.watch_ranks([wrapper], signals, 60) == 143
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_caller_keeps_its_handlers():
+    before = signal.getsignal(signal.SIGINT)
+    assert stopping.run_launcher(["bash", "-c", "kill -9 $$"], dict(os.environ)) == 137
+    assert signal.getsignal(signal.SIGINT) is before
 
 
 def test_a_timeout_that_is_no_number():

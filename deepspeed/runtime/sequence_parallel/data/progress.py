@@ -7,18 +7,19 @@ It is the last batch that a backward has reached, so loaders for evaluation and 
 """
 
 import itertools
+import logging
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 
-from deepspeed.utils import logger
+from deepspeed.utils import log_dist, logger
 
-_Step = TypeVar("_Step")
-# How many batches in a row a script may discard for reasons of its own, such as having no label.
-_DISCARDED = 8
+OPT_OUT = "To find your place yourself, pass resume=False to shard_loader."
+# Of those that have been drawn and not trained on.
+_REMEMBERED = 4096
 _numbers = itertools.count()
 
 
@@ -32,17 +33,32 @@ class Epoch:
         seen: the keys of all that it leaves out, having been resumed in another shape.
         generators: the states of the loader's own, once it has ended.
         steps: how many have been yielded, those before a resume included.
+        drawn: how many of them in this run.
+        held: by their count, a tensor of each of those that the script still has.
         ahead: how many the script has had in hand at a backward, at most. 0 before the first.
+        gap: how many it has discarded in a row, at most.
+        may_discard: after a resume, how many it may discard before the first backward. -1 once the script has turned
+            out to find its place itself, so that this pass's batches are the wrong ones.
+        has_tried: a checkpoint's position has been used for it, whether or not that made it `is_resumed`.
     """
     identity: dict[str, Any]
     documents: array = field(default_factory=lambda: array("q"))
     seen: torch.Tensor | None = None
     generators: list[torch.Tensor] | None = None
     steps: int = 0
+    drawn: int = 0
+    held: WeakValueDictionary[int, torch.Tensor] = field(default_factory=WeakValueDictionary)
     ahead: int = 0
+    gap: int = 0
+    may_discard: int | None = None
     has_ended: bool = False
     is_counted: bool = False
+    has_tried: bool = False
     is_resumed: bool = False
+
+    def is_kept_whole(self) -> bool:
+        """As by itertools.cycle, which would then repeat only what follows a resume."""
+        return len(self.held) == self.drawn > self.ahead + 2
 
 
 class Mark(NamedTuple):
@@ -57,6 +73,11 @@ class _Batch(NamedTuple):
     before_window: Mark
     after: Mark
     is_last: bool
+    drawn: int
+
+    def ends_epoch(self) -> bool:
+        """Any that follow it have been discarded, unless the script reads ahead."""
+        return self.epoch.has_ended and (self.after.steps == self.epoch.steps or self.epoch.ahead == 1)
 
 
 class TrainingProgress:
@@ -73,28 +94,46 @@ class TrainingProgress:
         self._drawn: dict[int, _Batch] = {}
         self._trained: _Batch | None = None
         self._is_mixed = False
+        # The greatest `ahead` and `gap` of earlier epochs and runs.
+        self._habits = 0, 0
 
     def drawn(self, epoch: Epoch, before_window: Mark, after: Mark, is_last: bool) -> int:
         """A number for the batch to carry to `trained`."""
-        self._drawn[number := next(_numbers)] = _Batch(epoch, before_window, after, is_last)
+        epoch.drawn += 1
+        self._drawn[number := next(_numbers)] = _Batch(epoch, before_window, after, is_last, epoch.drawn)
+        if len(self._drawn) > _REMEMBERED:
+            del self._drawn[next(iter(self._drawn))]
         return number
 
     def ended(self, epoch: Epoch) -> None:
         epoch.has_ended = True
-        if epoch.ahead or (epoch.is_resumed and not any(batch.epoch is epoch for batch in self._drawn.values())):
+        if self._trained is not None and self._trained.epoch is epoch and self._trained.ends_epoch():
             self._count(epoch)
-        else:
+        elif epoch.is_resumed and not epoch.drawn:
+            self._count(epoch)
+            self.saved = None
+        elif not epoch.ahead and not epoch.is_resumed:
             # It was for evaluation, or the script keeps the batches, and only it can know its place in them.
             self._drawn = {number: batch for number, batch in self._drawn.items() if batch.epoch is not epoch}
-        if epoch.is_resumed:
-            self.saved = None
 
     def trained(self, number: int) -> None:
-        self.saved, earlier = None, self._trained
-        self._trained = batch = self._drawn.get(number)
+        """Raises RuntimeError if the script does not take the batches after a resume as it did before."""
+        saved, earlier, batch = self.saved, self._trained, self._drawn.get(number)
+        self.saved, self._trained = None, batch
         if batch is None:
+            if earlier and earlier.epoch.is_resumed and earlier.epoch.has_ended and earlier.epoch.is_kept_whole():
+                raise RuntimeError(f"This script repeats batches that it has kept of a resumed epoch. {OPT_OUT}")
             return
         epoch = batch.epoch
+        if not epoch.ahead and epoch.may_discard is not None and batch.drawn - 1 > epoch.may_discard:
+            raise RuntimeError("shard_loader has gone on from the checkpoint's position, but this script skips or "
+                               f"keeps batches too. Remove that. {OPT_OUT}")
+        if saved is not None and "position" in saved and not (saved["is_last"] or epoch.has_tried):
+            log_dist(
+                "The checkpoint was saved in the middle of an epoch, and this is another, so the loader has not "
+                "gone on from there. Begin the loop at engine.completed_epochs, with gradients enabled.",
+                ranks=[0],
+                level=logging.WARNING)
         self._drawn = {
             key: other
             for key, other in self._drawn.items() if key >= number or other.epoch is not epoch and other.epoch.ahead
@@ -102,13 +141,16 @@ class TrainingProgress:
         if earlier is not None and earlier.epoch is not epoch:
             self._is_mixed = bool(epoch.ahead)
             self._count(earlier.epoch)
-        epoch.ahead = max(epoch.ahead, epoch.steps - batch.after.steps + 1)
-        if batch.is_last:
+        elif earlier is not None:
+            epoch.gap = max(epoch.gap, batch.drawn - earlier.drawn - 1)
+        epoch.ahead = max(epoch.ahead, epoch.drawn - batch.drawn + 1)
+        if batch.is_last or batch.ends_epoch():
             self._count(epoch)
 
     def _count(self, epoch: Epoch) -> None:
         self.epochs += not epoch.is_counted
         epoch.is_counted = True
+        self._habits = max(self._habits[0], epoch.ahead), max(self._habits[1], epoch.gap)
 
     def state(self) -> dict[str, Any]:
         if self.saved is not None or (batch := self._trained) is None:
@@ -119,7 +161,7 @@ class TrainingProgress:
             return dict(epochs=self.epochs)
         epoch = batch.epoch
         state = dict(epochs=self.epochs, identity=epoch.identity, generators=epoch.generators)
-        if epoch.has_ended and batch.after.steps == epoch.steps:
+        if batch.ends_epoch() or epoch.is_kept_whole():
             return state
         documents = torch.empty(0, dtype=torch.int64, device="cpu")
         if batch.after.documents:
@@ -129,7 +171,8 @@ class TrainingProgress:
                     before_window=tuple(batch.before_window),
                     documents=documents,
                     seen=epoch.seen,
-                    ahead=epoch.ahead,
+                    ahead=max(epoch.ahead, self._habits[0]),
+                    gap=max(epoch.gap, self._habits[1]),
                     is_last=batch.is_last,
                     is_counted=epoch.is_counted)
 
@@ -138,8 +181,10 @@ class TrainingProgress:
         if state is not None:
             self.epochs, self.saved = state["epochs"], state if "identity" in state else None
         if self.saved is not None and "position" in self.saved:
+            self._habits = self.saved["ahead"], self.saved["gap"]
             # In the order of those before the window, and then those in it.
-            parts = [(other["documents"], Mark(*other["before_window"]).documents) for other in shared_out]
+            parts = [(other["documents"], Mark(*other["before_window"]).documents) for other in shared_out
+                     if "position" in other]
             before, inside = ([keys[:count] for keys, count in parts], [keys[count:] for keys, count in parts])
             documents = torch.cat([self.saved["documents"][:0], *before, *inside])
             self.saved.update(documents=documents,
@@ -164,23 +209,3 @@ class TrainingProgress:
         """After each optimizer step."""
         if self.saved is not None and (saved := self.saved.get("if_stepped")) is not None:
             self.saved, self.epochs = saved, saved["epochs"]
-
-
-def allowing_for_skips(steps: Iterator[_Step], done: int, ahead: int, epoch: Epoch) -> Iterator[_Step]:
-    """`steps` follow the `done` that a resume has passed over. A script may skip that many itself, and lose none.
-
-    Until it trains on one or has drawn `done`, they are kept, and after a few the last is repeated. If it has then
-    trained on none, and has drawn more than the `ahead` that it ever held, it gets them again.
-    """
-    kept: list[_Step] = []
-    for drawn in range(done):
-        if epoch.ahead:
-            break
-        kept += itertools.islice(steps, int(len(kept) < ahead + _DISCARDED))
-        if len(kept) <= drawn < ahead:
-            return
-        yield kept[-1]
-    if not epoch.ahead and done >= ahead:
-        yield from kept
-    kept.clear()
-    yield from steps

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from deepspeed.runtime.hf_internals import loaders as hf_loaders
+from deepspeed.runtime.saving import random_state as generators
 
 _LINKS = ("sampler", "batch_sampler", "data_sampler", "dataset")
 
@@ -26,18 +27,23 @@ def epoch_of(loader: object) -> int | None:
 
 
 def random_state(loader: object) -> dict:
-    """What a sampler may draw its order from when an epoch starts."""
-    return dict(torch=torch.get_rng_state(), own=[g.get_state() for g in _generators(loader)])
+    """What a sampler or a collator may draw from when an epoch starts."""
+    return dict(generators.get(on_device=False), own=[g.get_state() for g in _generators(loader)])
 
 
 @contextmanager
 def replaying(loader: object, state: dict | None) -> Iterator[None]:
-    """Shuffle as when `state` was taken, without disturbing torch's own generator."""
-    with torch.random.fork_rng(devices=[], enabled=state is not None):
-        if state is not None:
-            torch.set_rng_state(state["torch"].cpu())
-            set_generators(loader, state["own"])
+    """Shuffle as when `state` was taken, without disturbing the global generators."""
+    if state is None:
         yield
+        return
+    before = generators.get(on_device=False)
+    try:
+        generators.restore(dict(state, torch=state["torch"].cpu()))
+        set_generators(loader, state["own"])
+        yield
+    finally:
+        generators.restore(before)
 
 
 def set_generators(loader: object, states: list[torch.Tensor]) -> None:
@@ -57,5 +63,5 @@ def _parts(loader: object) -> list:
 
 
 def _generators(loader: object) -> list[torch.Generator]:
-    generators = [getattr(part, "generator", None) for part in _parts(loader)]
-    return [generator for generator in generators if isinstance(generator, torch.Generator)]
+    found = [getattr(part, "generator", None) for part in _parts(loader)]
+    return [generator for generator in found if isinstance(generator, torch.Generator)]

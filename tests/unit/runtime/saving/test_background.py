@@ -4,6 +4,7 @@
 """A background save holds the state of the moment of the call, and keeps the guarantees of a blocking one."""
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from deepspeed import comm as dist
+from deepspeed.comm.store import get_state
 from deepspeed.runtime.config_spelling import find_typos
 from deepspeed.runtime.saving import files
 from deepspeed.runtime.saving.config import read_saving_config
@@ -77,9 +79,11 @@ class TestBackground(DistributedTest):
         torch.testing.assert_close(get_fp32_state_dict_from_zero_checkpoint(tmp_path / "background"), plain(1))
         assert files.files_under(tmp_path / "background") == files.files_under(tmp_path / "blocking")
 
-    @pytest.mark.parametrize("tag", ["last", "new"])
-    @pytest.mark.parametrize("call", ["step", "save", "load", "wait", "wait on one rank"])
-    def test_an_error_on_one_rank_reaches_all_once(self, tmp_path, tag, call):
+    @pytest.mark.parametrize(
+        "call, tag, has_waited",
+        [("wait", "new", False), *itertools.product(["step", "save", "load"], ["last"], [False, True]),
+         ("step", "new", False)])
+    def test_an_error_on_one_rank_reaches_all_once(self, tmp_path, call, tag, has_waited):
         (engine := train(engine_of(Net()))).save_checkpoint(tmp_path, "last")
         before = files.files_under(tmp_path)
         calls = dict(step=lambda: train(engine),
@@ -89,16 +93,14 @@ class TestBackground(DistributedTest):
         with slow_disk(fails_on=1) as gate:
             engine.save_checkpoint(tmp_path, tag, async_save=True)
             gate.set()
-            # Only one rank may know of it yet.
-            if dist.get_rank() == 0:
+            # Only one rank need know of it yet.
+            if dist.get_rank() == 0 or has_waited:
                 engine._saving.pending.join()
-                if call not in calls:
-                    with pytest.raises(RuntimeError, match="failed on rank 1"):
-                        engine.wait_for_checkpoint()
-            else:
-                engine._saving.pending.join() if call not in calls else None
+            if dist.get_rank() == 0 and has_waited:
+                with pytest.raises(RuntimeError, match="failed on rank 1"):
+                    engine.wait_for_checkpoint()
             with pytest.raises(Exception, match=f"No space left.*{tmp_path}.*states.pt"):
-                calls.get(call, calls["step"])()
+                calls[call]()
         assert files.files_under(tmp_path) == before
         train(engine).load_checkpoint(tmp_path)
         assert_state(train(engine), plain(2))
@@ -109,6 +111,20 @@ class TestBackground(DistributedTest):
         with pytest.raises(Exception, match="pickle"):
             engine.save_checkpoint(tmp_path, client_state=dict(lock=threading.Lock() if dist.get_rank() else None))
         assert not [*tmp_path.rglob("*.pt"), *tmp_path.glob("latest")]
+
+    def test_a_store_that_has_outlived_a_restart(self, tmp_path):
+        engine = engine_of(Net(), **ASYNC)
+        counts = dict(get_state().calls)
+        with slow_disk(fails_on=1) as gate, pytest.raises(Exception, match="No space left"):
+            gate.set()
+            engine.save_checkpoint(tmp_path)
+            engine.wait_for_checkpoint()
+        # A new process would count afresh. Barriers are followed by collectives, and so take no harm from that.
+        for name in get_state().calls.keys() - {"barrier", "deepspeed/save_checkpoint"}:
+            get_state().calls[name] = counts.get(name, 0)
+        engine.save_checkpoint(tmp_path)
+        engine.wait_for_checkpoint()
+        assert (tmp_path / "latest").exists()
 
     def test_ranks_that_disagree(self, tmp_path):
         with pytest.raises(ValueError, match="async_save must be the same on all ranks"):

@@ -58,6 +58,12 @@ def by_hand(run, engine, batches):
             engine.step()
 
 
+def by_hand_with_every_step(run, engine, batches):
+    for batch in batches:
+        engine.set_gradient_accumulation_boundary(batch % 3 == 2)
+        run.train(engine, [batch])
+
+
 def unmanaged(run, engine, batches):
     for batch in batches:
         engine.backward(run.loss(engine, batch))
@@ -76,7 +82,8 @@ def assert_same(got, want):
 class TestBitForBit(DistributedTest):
 
     @pytest.mark.parametrize("setup, loop", [
-        *((setup, counted) for setup in EVERY), *((setup, loop) for setup in "0123" for loop in (by_hand, unmanaged))
+        *((setup, counted) for setup in EVERY), *((setup, loop) for setup in "0123"
+                                                  for loop in (by_hand, by_hand_with_every_step, unmanaged))
     ])
     def test_at_every_place_in_a_window(self, tmp_path, setup, loop):
         extra = dict(managed_gradient_accumulation=loop is not unmanaged)
@@ -127,6 +134,8 @@ class TestBitForBit(DistributedTest):
         on_rank_0((tmp_path / "old" / "progress_rank_1.pt").unlink)
         train(engine).load_checkpoint(tmp_path)
         assert_state(train(engine), plain(0))
+        engine.load_checkpoint(tmp_path, load_optimizer_states=False)
+        assert_state(train(engine), plain(0))
         assert_state(train(engine), plain(1))
 
     def test_progress_that_an_earlier_version_has_left_in_the_tag(self, tmp_path):
@@ -146,18 +155,33 @@ class TestBitForBit(DistributedTest):
         assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_the_random_state_in_another_world():
-    states = [
-        dict(python=random.Random(0).getstate(),
-             torch=torch.Generator().manual_seed(rank).get_state(),
-             numpy=("pair", rank // 2)) for rank in range(4)
-    ]
-    old, *new = (random_state.for_another_world(states[rank] if rank < 4 else None, *states[:2], states[3], rank)
-                 for rank in (2, 4, 5))
-    assert all(state.keys() == {"python", "torch"} and state["python"] == states[0]["python"] for state in (old, *new))
-    assert old["torch"] is states[2]["torch"]
-    draws = [random_state.restore(state) or torch.rand(()).item() for state in (old, *new)]
-    assert len(set(draws)) == 3
+@pytest.mark.parametrize("saved, present, want", [
+    ([7], [0, 1, 2], [7, "new", "new"]),
+    ([7, 8], [0, 0, 0], [7, 7, 7]),
+    ([7, 8, 9], [0, 1], [7, 8]),
+    ([7, 7], [0, 0, 1, 1], [7, 7, "new", "same"]),
+    ([7, 7, 8, 8], [0, 1, 2, 3], [7, "new", 8, "new"]),
+])
+def test_in_another_shape_the_ranks_that_draw_alike_are_those_that_were_seeded_alike(saved, present, want):
+
+    def seeded(seed):
+        return dict(torch=torch.Generator().manual_seed(seed).get_state())
+
+    def saved_by(rank):
+        return seeded(saved[rank % len(saved)])
+
+    def draw(state):
+        random_state.restore(state)
+        return torch.rand(()).item()
+
+    reports = {
+        rank: tuple(map(random_state.digests, (seeded(seed), saved_by(rank))))
+        for rank, seed in enumerate(present)
+    }
+    draws = [draw(random_state.for_another_shape(rank, reports, saved_by)) for rank in reports]
+    assert len(set(draws)) == len(set(present))
+    for rank, seed in enumerate(want):
+        assert seed == "new" or draws[rank] == (draws[rank - 1] if seed == "same" else draw(seeded(seed)))
 
 
 def other_engine(stage, fault):
@@ -170,6 +194,15 @@ def other_engine(stage, fault):
     elif fault == "scheduler":
         options = dict(scheduler=dict(type="WarmupLR", params={}))
     return deepspeed.initialize(model=net, optimizer=optimizer, config=engine_config(stage, **options))[0]
+
+
+class Wrapper:
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
 
 
 class TestFailedLoads(DistributedTest):
@@ -191,6 +224,20 @@ class TestFailedLoads(DistributedTest):
             engine.load_checkpoint(tmp_path)
         assert engine.global_steps == 1
         assert_state(train(engine), plain(2))
+
+    def test_another_precision_at_stage_0(self, tmp_path):
+        engine_of(Net(1), 0).save_checkpoint(tmp_path)
+        before = whole_weights((engine := engine_of(Net(), 0, **BF16)).module)
+        with pytest.raises(Exception, match="another kind or precision"):
+            engine.load_checkpoint(tmp_path)
+        assert_same(whole_weights(engine.module), before)
+
+    def test_a_scheduler_that_wraps_another_is_no_fault(self, tmp_path):
+        engines = [engine_of(Net(), scheduler=dict(type="WarmupLR", params={})) for _ in range(2)]
+        train(engines[0], 2).save_checkpoint(tmp_path)
+        engines[1].lr_scheduler = Wrapper(engines[1].lr_scheduler)
+        engines[1].load_checkpoint(tmp_path)
+        assert engines[1].lr_scheduler.last_batch_iteration == 1
 
     def test_one_flipped_bit_in_a_universal_checkpoint(self, tmp_path):
         train(engine_of(Net(1))).save_checkpoint(tmp_path, "last")

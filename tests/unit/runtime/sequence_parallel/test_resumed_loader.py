@@ -5,6 +5,7 @@
 
 import collections
 import itertools
+import random
 
 import pytest
 import torch
@@ -160,24 +161,35 @@ class TestSameShape(DistributedTest):
                 engine.save_checkpoint(tmp_path / source)
             assert got == want
 
-    @pytest.mark.parametrize("done", [1, 4, 23])
-    @pytest.mark.parametrize("way", ["state", "continue", "skip_first_batches", "slice", "list", "other data"])
+    @pytest.mark.parametrize("way, done", [
+        *itertools.product(["state", "continue", "a generator"], [1, 23]),
+        *((way, 12) for way in ("one too few", "stateful", "skip_first_batches", "list", "cycle", "resume=False",
+                                "slice", "other data"))
+    ])
     def test_a_script_that_finds_its_place_itself(self, tmp_path, way, done):
-        loader = (engine := engine_of(2, 1)).shard_loader(own_batches())
-        batches = iter(list(loader) if way == "list" else loader)
-        train(engine, itertools.islice(batches, done))
+
+        def loader_of(engine):
+            own = iter(own_batches()) if way == "a generator" else Stateful() if way == "stateful" else own_batches()
+            return engine.shard_loader(own, resume=way != "resume=False")
+
+        loader = loader_of(engine := engine_of(2, 1))
+        batches = itertools.cycle(loader) if way == "cycle" else iter(list(loader) if way == "list" else loader)
+        had = train(engine, itertools.islice(batches, done))
         engine.save_checkpoint(tmp_path, client_state=dict(loader=loader.state_dict()))
-        want = train(engine, batches)
-        loader = (engine := engine_of(2, 1)).shard_loader(own_batches())
+        want = train(engine, itertools.islice(batches, 24 - done))
+        loader = loader_of(engine := engine_of(2, 1))
         state = engine.load_checkpoint(tmp_path)[1]
         if way == "state":
             loader.load_state_dict(state["loader"])
-        elif way == "continue":
-            loader = (batch for number, batch in enumerate(loader) if number >= done)
+        elif way in ("continue", "a generator", "stateful", "one too few"):
+            skipped = done - (way == "one too few")
+            loader, want = (batch for number, batch in enumerate(loader) if number >= skipped), had[skipped:] + want
         elif way == "skip_first_batches":
             loader = skip_first_batches(loader, done)
         elif way == "list":
             loader = list(loader)[done:]
+        elif way in ("cycle", "resume=False"):
+            loader, want = itertools.islice(itertools.cycle(loader), 26), had + want + had[:2]
         elif way == "slice":
             loader = engine.shard_loader(own_batches()[(done + 1 - dist.get_rank()) // 2:])
             # Of two equal documents, it cannot be told which one this is.
@@ -214,6 +226,64 @@ class TestSameShape(DistributedTest):
         want = train(engine, batches(engine), saving(engine, tmp_path, [5]))
         (engine := engine_of(2, 1)).load_checkpoint(tmp_path)
         assert train(engine, batches(engine)) == want[5:]
+
+    @pytest.mark.parametrize("way", ["list", "one too few", "cycle"])
+    def test_a_script_that_cannot_be_given_its_batches_is_told(self, tmp_path, way):
+        train(engine := engine_of(2, 1), itertools.islice(engine.shard_loader(iter(own_batches())), 10))
+        engine.save_checkpoint(tmp_path)
+        (engine := engine_of(2, 1)).load_checkpoint(tmp_path)
+        loader = engine.shard_loader(iter(own_batches()))
+        batches = list(loader) if way == "list" else itertools.cycle(loader) if way == "cycle" else itertools.islice(
+            loader, 9, None)
+        with pytest.raises(RuntimeError, match="resume=False"):
+            train(engine, itertools.islice(batches, 30))
+
+    def test_batches_that_were_read_ahead_of_the_epochs_end(self, tmp_path):
+
+        def ahead(batches):
+            queue = collections.deque(itertools.islice(batches, 4))
+            while queue:
+                queue.extend(itertools.islice(batches, 1))
+                yield queue.popleft()
+
+        engine = engine_of(2, 1)
+        want = train(engine, ahead(iter(engine.shard_loader(own_batches()))), saving(engine, tmp_path, [21]))
+        (engine := engine_of(2, 1)).load_checkpoint(tmp_path)
+        assert engine.completed_epochs == 0
+        assert train(engine, ahead(iter(engine.shard_loader(own_batches())))) == want[21:]
+        assert engine.completed_epochs == 1
+
+    def test_another_order_after_the_same_first_batch(self, tmp_path):
+        had = train(engine := engine_of(2, 1), itertools.islice(engine.shard_loader(own := own_batches()), 12))
+        engine.save_checkpoint(tmp_path)
+        # It was in training mode then.
+        (engine := engine_of(2, 1)).eval()
+        engine.load_checkpoint(tmp_path)
+        assert counted(had + train(engine, engine.shard_loader(own[::2] + own[1::2]))) == every_label()
+
+    def test_a_collator_that_draws_from_pythons_generator(self, tmp_path):
+
+        def cropped(engine):
+            return engine.shard_loader(
+                DataLoader(own_share(),
+                           collate_fn=lambda rows: padded(
+                               [torch.cat([rows[0], torch.tensor([random.randrange(1, 60)])])])))
+
+        engine = engine_of(2, 1)
+        want = train(engine, cropped(engine), saving(engine, tmp_path, [7]))
+        (engine := engine_of(2, 1)).load_checkpoint(tmp_path)
+        assert train(engine, cropped(engine)) == want[7:]
+
+    @pytest.mark.parametrize("case, words", [("epoch", "this is another"), ("data", "none of the documents")])
+    def test_a_position_that_is_not_used_is_told_of(self, tmp_path, case, words):
+        train(engine := engine_of(2, 1), itertools.islice(engine.shard_loader(sampled()), 3))
+        engine.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        loader = engine.shard_loader(sampled(collate=lambda rows: padded([row + 30 for row in rows])))
+        loader.set_epoch(int(case == "epoch"))
+        with logged_warnings() as warnings:
+            train(engine, itertools.islice(loader, 17))
+        assert sum(words in text for text in warnings) == (dist.get_rank() == 0)
 
     def test_a_save_before_the_step_of_a_whole_window(self, tmp_path):
         engine = engine_of(2, 2)

@@ -7,17 +7,19 @@ import os
 import signal
 import threading
 
+import accelerate
 import pytest
 import torch
 import transformers
 
 from deepspeed import comm as dist
 from unit.common import DistributedTest
-from unit.oracle import whole_weights
+from unit.oracle import engine_config, whole_weights
 from unit.runtime.saving.scripts import on_rank_0
 from unit.runtime.saving.test_background import ASYNC, slow_disk
 from unit.runtime.sequence_parallel.test_trainer import maker, samples
 from unit.runtime.sequence_parallel.trainers import arguments, forget_accelerate, model_folder
+from unit.util import let_accelerate_see_the_ranks
 
 
 class Each(transformers.TrainerCallback):
@@ -42,6 +44,23 @@ def weights(trainer, **options):
 
 def steps_in(folder):
     return sorted(int(path.name.partition("-")[2]) for path in folder.glob("checkpoint-*"))
+
+
+class TestAccelerate(DistributedTest):
+
+    def test_a_total_limit_does_not_delete_what_is_being_written(self, tmp_path):
+        let_accelerate_see_the_ranks()
+        project = accelerate.utils.ProjectConfiguration(tmp_path, automatic_checkpoint_naming=True, total_limit=1)
+        accelerator = accelerate.Accelerator(
+            deepspeed_plugin=accelerate.DeepSpeedPlugin(hf_ds_config=engine_config(**ASYNC)), project_config=project)
+        model = torch.nn.Linear(4, 4)
+        engine, _ = accelerator.prepare(model, torch.optim.SGD(model.parameters()))
+        with slow_disk() as gate:
+            accelerator.save_state()
+            threading.Timer(0.5, gate.set).start()
+            accelerator.save_state()
+            engine.wait_for_checkpoint()
+        assert [path.parent.name for path in tmp_path.rglob("latest")] == ["checkpoint_1"]
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -75,16 +94,47 @@ class TestCheckpoints(DistributedTest):
         dist.barrier()
         assert steps_in(run) == [6] and (run / "checkpoint-6" / "latest").exists()
 
+    def test_a_callback_that_reads_them_and_a_train_of_ones_own(self, tmp_path, size):
+
+        class Uploads(transformers.TrainerCallback):
+
+            def on_save(self, args, state, control, **_):
+                found.append((tmp_path / "run" / f"checkpoint-{state.global_step}" / "latest").exists())
+
+        class Own(transformers.Trainer):
+
+            def train(self):
+                super().train()
+
+        found = []
+        forget_accelerate()
+        make = maker(model_folder(tmp_path), samples(20), Own, callbacks=[Uploads()])
+        with slow_disk() as gate:
+            trainer = make(
+                arguments(tmp_path,
+                          "block" if size > 1 else "no block",
+                          max_steps=2,
+                          config=ASYNC,
+                          save_strategy="steps",
+                          save_steps=1))
+            threading.Timer(2, gate.set).start()
+            trainer.train()
+        assert found == [True, True]
+
     @pytest.mark.parametrize("names_it", [False, True])
     def test_a_resume_passes_over_one_that_was_cut_short(self, tmp_path, size, names_it):
         want = weights(trainer_of(tmp_path, size, config=ASYNC, save_strategy="steps", save_steps=3))
         last, begun = tmp_path / "run" / "checkpoint-6", []
-        on_rank_0((last / "latest").unlink)
-        resumed = trainer_of(tmp_path, size, begun.append, config=ASYNC)
+        on_rank_0((last / ("latest" if names_it else "trainer_state.json")).unlink)
+        resumed = trainer_of(tmp_path,
+                             size,
+                             begun.append,
+                             config=ASYNC if names_it else dict(checkpoint=dict(sigterm_dir=str(tmp_path))))
         torch.testing.assert_close(weights(resumed, resume_from_checkpoint=str(last) if names_it else True),
                                    want,
                                    rtol=0,
                                    atol=0)
+        resumed.deepspeed.destroy()
         assert begun == [3, 4, 5]
 
     @pytest.mark.parametrize("folder, options", [("run", dict(save_strategy="steps", save_steps=1)),

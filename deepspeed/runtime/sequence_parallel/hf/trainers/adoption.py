@@ -39,7 +39,9 @@ def adopt(accelerator: Any, config: dict, frame: FrameType) -> None:
     if trainer is not None:
         # A hyperparameter search makes an Accelerator for each trial.
         vars(trainer).pop(_HOOKS, Handles()).remove()
-        vars(trainer)[_HOOKS] = Handles(stream_saves(trainer), follow_saving_config(trainer, config))
+        vars(trainer)[_HOOKS] = Handles(stream_saves(trainer), follow_saving_config(accelerator, trainer, config))
+    else:
+        follow_saving_config(accelerator, None, config)
     parallelism = getattr(accelerator, "parallelism_config", None) if is_made else None
     named_size = getattr(parallelism, "sp_size", 1)
     if named_size > 1 and block is not None and block.size != named_size:
