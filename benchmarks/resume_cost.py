@@ -3,7 +3,7 @@
 # DeepSpeed Team
 """What a ZeRO-3 checkpoint costs to save, blocking or in the background, and to load, on the same ranks or others.
 
-    python benchmarks/resume_cost.py [--ranks 2 4] [--repeats 3] [--large 10]
+    python benchmarks/resume_cost.py [--ranks 2 4] [--repeats 3] [--scales 1 10]
 
 The model has the tensors of load_cost.py's, in bf16, with AdamW. In the large one only the last tensors are trained,
 as many as make the usual model's tenth. A rank's state is its share of the checkpoint's bytes, and peak is the growth
@@ -42,10 +42,15 @@ class Weight(nn.Module):
         return self.weight.sum()
 
 
-class Weights(nn.ModuleList):
+class Model(nn.Module):
+
+    def __init__(self, weights: list[Weight]) -> None:
+        super().__init__()
+        self.trained = nn.ModuleList(module for module in weights if module.weight.requires_grad)
+        self.frozen = nn.ModuleList(module for module in weights if not module.weight.requires_grad)
 
     def forward(self) -> torch.Tensor:
-        return torch.stack([module() for module in self if module.get_parameter("weight").requires_grad]).sum()
+        return torch.stack([module() for module in self.trained]).sum()
 
 
 def make_engine(scale: int) -> "DeepSpeedEngine":
@@ -55,7 +60,7 @@ def make_engine(scale: int) -> "DeepSpeedEngine":
     trained = sum(param.numel() for param in meta_model().parameters()) // (1 if scale == 1 else 10)
     with deepspeed.zero.Init(config_dict_or_path=CONFIG):
         totals = itertools.accumulate(shape.numel() for shape in shapes)
-        model = Weights(Weight(shape, total <= trained) for shape, total in zip(shapes, totals, strict=True))
+        model = Model([Weight(shape, total <= trained) for shape, total in zip(shapes, totals, strict=True)])
     return deepspeed.initialize(model=model, config=CONFIG)[0]
 
 
@@ -110,10 +115,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--large", type=int, default=10, help="how much larger the second model is; 0 for none")
+    parser.add_argument("--scales", type=int, nargs="+", default=[1, 10], help="sizes, as multiples of the usual one")
     options = parser.parse_args()
     os.environ["TQDM_DISABLE"] = "1"
-    for scale in filter(None, (1, options.large)):
+    for scale in options.scales:
         compare(scale, options.ranks, options.repeats)
 
 

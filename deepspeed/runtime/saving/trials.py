@@ -10,7 +10,6 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from deepspeed.checkpoint.constants import BASE_OPTIMIZER_STATE, OPTIMIZER_STATE_DICT
-from deepspeed.runtime.base_optimizer import DeepSpeedOptimizer
 from deepspeed.runtime.engine_backward import per_parameter
 from deepspeed.runtime.saving import by_name
 from deepspeed.runtime.zero.editing.save_guard import allow_placeholders
@@ -72,7 +71,7 @@ def try_optimizer(engine: "DeepSpeedEngine", saved: dict) -> None:
     """Raises what the load_state_dict of the engine's optimizer would, as far as that can be tried."""
     zero, support = engine.optimizer, per_parameter(engine)
     if not engine.zero_optimization():
-        if isinstance(zero, DeepSpeedOptimizer) and hasattr(zero, "fp16_groups"):
+        if hasattr(zero, "fp16_groups"):
             if lacking := [key for key in zero.state_dict() if key.startswith("fp32_groups") and key not in saved]:
                 raise ZeRORuntimeException(
                     f"The checkpoint's optimizer has no {lacking[0]}: it was of another kind or "
