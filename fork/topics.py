@@ -95,7 +95,7 @@ TOPICS = [
             used, .grad stands for the sharded gradient, and the optimizer keeps its groups. transformers stays
             optional.""",
         needs=["meta", "batch-sizes"],
-        files="deepspeed/ tests/ docs/loading.md docs/saving.md docs/resuming.md docs/pytorch-habits.md"),
+        files="deepspeed/ csrc/ tests/ docs/loading.md docs/saving.md docs/resuming.md docs/pytorch-habits.md"),
     Topic(
         "sequence-parallel", "Make sequence parallelism exact, and set it up from the config",
         symptom="""Packed documents, padding and sliding windows are ignored, positions restart on each rank, and every

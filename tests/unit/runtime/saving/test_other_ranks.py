@@ -133,6 +133,10 @@ def save_all(folder):
                                                        client_state=dict(mine=torch.ones(2)))
         lora_engine(stage, dist.get_world_size(), 1).save_checkpoint(folder / f"lora{stage}",
                                                                      exclude_frozen_parameters=True)
+        train(engine_of(Net(), stage)).save_checkpoint(folder / f"version1_{stage}",
+                                                       "last",
+                                                       exclude_frozen_parameters=True)
+        (folder / f"version1_{stage}" / "last" / f"progress_rank_{dist.get_rank()}.pt").unlink()
         engine = wide_engine(stage)
         engine.backward(engine(torch.ones(301, device=engine.device)).sum())
         engine.step()
@@ -197,6 +201,13 @@ class TestOtherRanks(DistributedTest):
         if stage == 3:
             (for_inference := engine_of(Net(1), optimizer=None)).load_checkpoint(saved / "net3", **options)
             assert_state(for_inference, plain(1))
+
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_without_frozen_parameters_or_progress(self, saved, stage):
+        net = Net(1)
+        net.frozen = Net().frozen
+        (engine := engine_of(net, stage)).load_checkpoint(saved / f"version1_{stage}", load_module_strict=False)
+        assert_state(train(engine), plain(2))
 
     @pytest.mark.parametrize("stage", [2, 3])
     def test_an_adapter_at_another_sequence_parallel_size(self, saved, stage):

@@ -102,6 +102,18 @@ class TestBitForBit(DistributedTest):
                 loop(*resumed, range(stop, 9))
                 assert_same(outcome(resumed[1]), want)
 
+    @pytest.mark.parametrize("stage", [2, 3])
+    def test_with_the_compiled_adam_of_cpu_offload(self, tmp_path, stage):
+        """It keeps the powers of its betas outside its state."""
+
+        def engine():
+            config = engine_config(stage, OFFLOAD, optimizer=dict(type="AdamW", params=dict(lr=0.01)))
+            return deepspeed.initialize(model=(net := Net()), model_parameters=net.parameters(), config=config)[0]
+
+        (whole := train(engine(), 20)).save_checkpoint(tmp_path)
+        (resumed := engine()).load_checkpoint(tmp_path)
+        assert_same(outcome(train(resumed, 3)), outcome(train(whole, 3)))
+
     @pytest.mark.parametrize("setup", ["0", "1", "1 bf16", "2", "2 offload", "3", "3 offload"])
     @pytest.mark.parametrize("last, steps_first", [(3, False), (3, True), (5, True)])
     def test_a_save_between_backward_and_step(self, tmp_path, setup, last, steps_first):
