@@ -4,6 +4,7 @@
 """The main paths where host and device differ: on the simulated device, and on GPUs if there are any."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -108,11 +109,14 @@ class Paths(DistributedTest):
         engine.destroy()
 
     @pytest.mark.parametrize("zero", [{}, OFFLOAD], ids=["on the device", "offloaded"])
-    def test_resume(self, tmp_path, zero):
+    @pytest.mark.parametrize("async_save", [False, True], ids=["", "in the background"])
+    def test_resume(self, tmp_path, zero, async_save):
         first, second, _ = batches()
         whole = adam_engine(zero)
         engine_step(whole, [first], from_the_host)
-        whole.save_checkpoint(tmp_path)
+        # Only large tensors would go through pinned memory.
+        with mock.patch("deepspeed.runtime.saving.host_copy._HUGE_PAGE", 4096):
+            whole.save_checkpoint(tmp_path, async_save=async_save)
         want = engine_step(whole, [second], from_the_host)
         whole.destroy()
         resumed = adam_engine(zero)

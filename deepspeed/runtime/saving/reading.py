@@ -17,7 +17,7 @@ from deepspeed.checkpoint.constants import FROZEN_PARAM_FRAGMENTS, PARAM_ALIGNME
 from deepspeed.checkpoint.universal_states import UNOPTIMIZED_PARAMS, unoptimized_params
 from deepspeed.runtime.checkpoint_engine import DecoupledCheckpointEngine, FastCheckpointEngine, TorchCheckpointEngine
 from deepspeed.runtime.engine_backward import per_parameter
-from deepspeed.runtime.saving import by_name, progress, resharding, resume, torch_file, trials, window
+from deepspeed.runtime.saving import by_name, progress, resharding, resume, swap_files, torch_file, trials, window
 from deepspeed.runtime.saving.shards_on_disk import ShardsOnDisk
 from deepspeed.runtime.saving.torch_file import LazyFile
 from deepspeed.utils.patching import Handles, Patch
@@ -36,6 +36,7 @@ class Reading:
     Attributes:
         undo: for what the engine may have changed if it fails after `prepare`.
         optimizer_states: for the ZeRO optimizer's load_state_dict, or None if the engine is to read them itself.
+        swapped: loads those into an optimizer on NVMe.
         restore_progress: call it last.
     """
 
@@ -47,6 +48,7 @@ class Reading:
         self._latest: tuple[str, dict] | None = None
         self._is_resized = False
         self.undo = Handles()
+        self.swapped: swap_files.NewSwapFiles | None = None
         self.optimizer_states: list | None = None
         self.restore_progress: Callable[[], None] = lambda: None
 
@@ -125,12 +127,12 @@ class Reading:
 
     def _read_shards(self, state: dict, with_states: bool) -> None:
         engine = self._engine
-        if resume.needs_resharding(engine, self._folder, state, optimizer_states=with_states):
+        if resume.needs_resharding(engine, self._folder, state, optimizer_states=with_states) or self._is_on_nvme():
             self._reshard(state, with_states)
         elif by_name.has_optimizer(engine) and state["dp_world_size"] == engine.seq_dp_world_size:
             resume.check_optimizer_file(path := engine._get_zero_ckpt_name(self._load_dir, self._tag))
-            if engine.zero_nvme_offload_optimizer() or engine._config.zero_config.pipeline_loading_checkpoint:
-                # These are there to spare the host's memory.
+            if engine._config.zero_config.pipeline_loading_checkpoint:
+                # It is there to spare the host's memory.
                 return torch_file.verify(path) if os.path.isfile(path) else None
             self.optimizer_states = engine._get_all_zero_checkpoints(self._load_dir, self._tag)
             own = self.optimizer_states[self._rank()] if self.optimizer_states else {}
@@ -141,13 +143,25 @@ class Reading:
         if with_states and self.optimizer_states:
             trials.try_optimizer(engine, self.optimizer_states[self._rank()])
 
+    def _is_on_nvme(self) -> bool:
+        """The optimizer is or was. Its files' names and sizes may differ from one engine to the next."""
+        return self._stage_3 and (self._swaps() or (self._folder / swap_files.FOLDER).is_dir())
+
+    def _swaps(self) -> bool:
+        return getattr(self._engine.optimizer, "swap_optimizer", False)
+
     def _reshard(self, state: dict, with_states: bool) -> None:
         engine = self._engine
+        resume.check_names(engine, self._folder, state, optimizer_states=with_states)
         disk = ShardsOnDisk(engine, self._load_dir, self._tag, self._open, state["dp_world_size"], state[PARAM_SHAPES]
                             or [], self._rank())
         if by_name.has_optimizer(engine):
+            if self._swaps():
+                self.swapped = swap_files.NewSwapFiles(engine.optimizer)
+                self.undo.add(self.swapped)
             self.optimizer_states = [None] * engine.seq_dp_world_size
-            self.optimizer_states[self._rank()] = resharding.OptimizerResharder(engine, disk).state_dict(with_states)
+            self.optimizer_states[self._rank()] = resharding.OptimizerResharder(engine, disk,
+                                                                                self.swapped).state_dict(with_states)
         if self._stage_3:
             state[UNOPTIMIZED_PARAMS] = resharding.unoptimized_shards(engine, disk)
             state.update({FROZEN_PARAM_FRAGMENTS: None, PARAM_SHAPES: by_name.param_shapes(engine)})

@@ -20,6 +20,7 @@ from deepspeed.checkpoint.universal_states import PARAMETER_STATES, per_element
 from deepspeed.runtime.engine_backward import per_parameter
 from deepspeed.runtime.saving import by_name
 from deepspeed.runtime.saving.shards_on_disk import ShardsOnDisk
+from deepspeed.runtime.saving.swap_files import NewSwapFiles, is_swapped
 from deepspeed.runtime.zero.per_parameter import layouts, saved_state
 from deepspeed.runtime.zero.sharding import shards
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
@@ -44,8 +45,11 @@ def unoptimized_shards(engine: "DeepSpeedEngine", disk: ShardsOnDisk) -> dict[st
 
 
 class OptimizerResharder:
+    """`swapped` takes the buffers of an optimizer on NVMe."""
 
-    def __init__(self, engine: "DeepSpeedEngine", disk: ShardsOnDisk) -> None:
+    def __init__(self, engine: "DeepSpeedEngine", disk: ShardsOnDisk, swapped: NewSwapFiles | None) -> None:
+        self._keep = swapped.take if swapped else lambda _flat, _key, values: values
+        self._shard_of = engine._get_param_fragment_func
         self._disk, self._zero, self._names = disk, engine.optimizer, engine.param_names
         self._support = per_parameter(engine)
         kind = layouts.PartitionedParameters if disk.is_stage_3 else layouts.PartitionedGroups
@@ -79,7 +83,8 @@ class OptimizerResharder:
 
     def _new_buffer(self, flat: int, dtype: torch.dtype) -> torch.Tensor:
         """Only its padding is filled, with zeros."""
-        buffer, end = torch.empty(len(self._layout.masters[flat]), dtype=dtype, device="cpu"), 0
+        size = len(self._layout.masters[flat]) or self._zero.fp16_partitioned_groups_flat_numel[flat]
+        buffer, end = torch.empty(size, dtype=dtype, device="cpu"), 0
         for _, at, _ in self._places(flat):
             buffer[end:at.start], end = 0, at.stop
         buffer[end:] = 0
@@ -88,10 +93,10 @@ class OptimizerResharder:
     def _weights(self, flat: int) -> torch.Tensor:
         master = self._layout.masters[flat].detach()
         weights = self._new_buffer(flat, master.dtype)
-        for name, at, span in self._places(flat):
+        for param, (name, at, span) in zip(self._layout.params[flat], self._places(flat), strict=True):
             if not self._disk.read_weights(weights[at], name, span):
-                weights[at] = master[at]
-        return weights
+                weights[at] = master[at] if len(master) else self._shard_of(param)[:layouts.length(at)]
+        return self._keep(flat, None, weights)
 
     def _param_groups(self) -> list[dict]:
         disk, layout = self._disk, self._layout
@@ -130,7 +135,7 @@ class OptimizerResharder:
             return disk.optimizer_file(disk.own).copy_of(value)
         sizes = (disk.buffer_size(disk.own, source), len(disk.optimizer(disk.own)[disk.masters_key][source]))
         is_plain = type(value) is torch.Tensor and value.is_floating_point() and value.dim() == 1
-        if not is_plain or len(value) not in sizes:
+        if not is_plain or not (len(value) in sizes or is_swapped(value)):
             raise self._cannot_split(key)
         entry = self._new_buffer(flat, value.dtype)
         for name, at, span in self._places(flat):
@@ -138,7 +143,7 @@ class OptimizerResharder:
                 disk.read_state(entry[at], key, name, span)
             else:
                 entry[at] = 0
-        return entry
+        return self._keep(flat, key, entry)
 
     def _cannot_split(self, key: str) -> ZeRORuntimeException:
         return ZeRORuntimeException(

@@ -178,7 +178,6 @@ def needs_resharding(engine: "DeepSpeedEngine", folder: Path, state: dict, *, op
         return False
     is_usual = per_parameter(engine) is not None or engine.pipeline_parallelism
     obstacles = {
-        "an optimizer on NVMe": engine.zero_nvme_offload_optimizer(),
         "expert parallelism": engine.has_moe_layers and (is_resized or optimizer_states or not stage_3),
         "another model-parallel size": state["mp_world_size"] != engine.mp_world_size,
         "ZenFlow, SuperOffload, Reflow or DeepCompile": optimizer_states and not is_usual,
@@ -188,9 +187,14 @@ def needs_resharding(engine: "DeepSpeedEngine", folder: Path, state: dict, *, op
         what = (f"is sharded for a DP world size of {state['dp_world_size']}, and this job's is "
                 f"{engine.seq_dp_world_size}" if is_resized else f"has its parameters in another order: {difference}")
         raise ZeRORuntimeException(f"{folder} {what}. With {obstacle}, it must be converted:{convert_command(folder)}")
-    if (optimizer_states or not stage_3) and (difference := by_name.difference_in_any_order(saved, own)):
-        raise _other_parameters(folder, f": {difference}")
     return True
+
+
+def check_names(engine: "DeepSpeedEngine", folder: Path, state: dict, *, optimizer_states: bool) -> None:
+    """Before shards are matched by name. Only ZeRO-3 can take the weights of an optimizer with other parameters."""
+    if optimizer_states or not engine.zero_optimization_partition_weights():
+        if difference := by_name.difference_in_any_order(state.get(PARAM_SHAPES), by_name.param_shapes(engine)):
+            raise _other_parameters(folder, f": {difference}")
 
 
 def _other_parameters(folder: Path, difference: str) -> ZeRORuntimeException:

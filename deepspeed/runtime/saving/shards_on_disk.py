@@ -7,6 +7,7 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,7 +15,9 @@ import torch
 from deepspeed.checkpoint.constants import (BASE_OPTIMIZER_STATE, FP32_FLAT_GROUPS, GROUP_PADDINGS,
                                             OPTIMIZER_STATE_DICT, PARAM_ALIGNMENT_PADDINGS,
                                             SINGLE_PARTITION_OF_FP32_GROUPS)
+from deepspeed.checkpoint.ds_to_universal import dp_index_to_str
 from deepspeed.checkpoint.universal_states import unoptimized_params
+from deepspeed.runtime.saving import swap_files
 from deepspeed.runtime.saving.torch_file import LazyFile
 from deepspeed.runtime.zero.utils import ZeRORuntimeException
 
@@ -63,15 +66,17 @@ class ShardsOnDisk:
         self.masters_key = FP32_FLAT_GROUPS if self.is_stage_3 else SINGLE_PARTITION_OF_FP32_GROUPS
         self._optimizer_files: dict[int, LazyFile] = {}
         self._unoptimized: dict[int, tuple[LazyFile, dict]] = {}
+        self._sizes: dict[int, int] = {}
         self.splits = {name: split for flat in range(len(shapes)) for name, split in self._splits(flat)}
 
     def _splits(self, flat: int) -> Iterator[tuple[str, Split]]:
         saved, counts = self.optimizer(self.own), [math.prod(shape) for shape in self.shapes[flat].values()]
         if self.is_stage_3:
             sizes = [-(-count // self.ranks) for count in counts]
-            if sum(sizes) != len(saved[self.masters_key][flat]):
-                raise ZeRORuntimeException("This checkpoint keeps its weights in NVMe files or expert groups, and "
-                                           "loads only with the optimizer and the world size that saved it.")
+            weights, self._sizes[flat] = saved[self.masters_key][flat], sum(sizes)
+            if sum(sizes) != len(weights) and not swap_files.is_swapped(weights):
+                raise ZeRORuntimeException("This checkpoint keeps its weights in expert groups, and loads only with "
+                                           "the optimizer and the world size that saved it.")
             splits = [
                 Split(flat, count, size, base=base)
                 for count, size, base in zip(counts, sizes, itertools.accumulate([0, *sizes]), strict=False)
@@ -114,8 +119,7 @@ class ShardsOnDisk:
         if name in self.splits:
             split = self.splits[name]
             for rank, at, part in split.pieces(span):
-                self.optimizer_file(rank).read_into(out[part],
-                                                    self.optimizer(rank)[self.masters_key][split.flat].detach()[at])
+                self._read(out[part], rank, split.flat, self.optimizer(rank)[self.masters_key][split.flat], at)
         elif (saved := self.unoptimized(self.own)[1].get(name)) is not None:
             for rank, at, part in Split(0, span.stop, len(saved[1])).pieces(span):
                 file, entries = self.unoptimized(rank)
@@ -128,7 +132,21 @@ class ShardsOnDisk:
         """The same, for state with a value for each element."""
         split = self.splits[name]
         for rank, at, part in split.pieces(span):
-            self.optimizer_file(rank).read_into(out[part], self.flat_state(rank, split.flat)[key][at])
+            self._read(out[part], rank, split.flat, self.flat_state(rank, split.flat)[key], at)
+
+    def _read(self, out: torch.Tensor, rank: int, flat: int, saved: torch.Tensor, at: slice) -> None:
+        if not swap_files.is_swapped(saved):
+            return self.optimizer_file(rank).read_into(out, saved.detach()[at])
+        engine, is_local = self._engine, self._engine.use_node_local_storage()
+        if (rank, self.ranks) == (self.own, engine.seq_dp_world_size):
+            rank = engine.local_rank if is_local else engine.global_rank
+        elif is_local or engine.mp_world_size > 1:
+            raise ZeRORuntimeException(
+                "With node-local storage or model parallelism, the checkpoint of an optimizer on "
+                f"NVMe loads only on the {self.ranks} ranks that saved it.")
+        folder = Path(*self._where, swap_files.FOLDER, f"rank{dp_index_to_str(rank)}")
+        dtype = getattr(engine.optimizer, "master_weights_and_grads_dtype", torch.float32)
+        swap_files.read_into(out, folder, saved, at, self._sizes[flat], dtype)
 
     def unoptimized(self, rank: int) -> tuple[LazyFile, dict]:
         """A ZeRO-3 rank's model_states file, and its shards of the parameters that the optimizer did not hold."""

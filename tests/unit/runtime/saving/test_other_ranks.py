@@ -4,6 +4,7 @@
 """A checkpoint loads on any number of ranks, and each reads only its own ranges."""
 
 import contextlib
+import functools
 import importlib.util
 import shutil
 from unittest import mock
@@ -116,6 +117,10 @@ def eight_bits():
                                 config=engine_config())[0]
 
 
+# The config's Muon would compile its kernel.
+EAGER = functools.partial(torch.compiler.set_stance, "force_eager")
+
+
 def save_all(folder):
     for name, (setup, kind, accumulation) in CASES.items():
         with fp16_on_any_cpu():
@@ -123,9 +128,10 @@ def save_all(folder):
             first_part(run, engine_for(run, kind, accumulation), kind).save_checkpoint(folder / name)
     for name in OWN_OPTIMIZERS:
         run, engine = own_optimizer(name)
-        run.train(engine, range(2))
-        engine.save_checkpoint(folder / name)
-        run.train(engine, range(2, 4))
+        with EAGER():
+            run.train(engine, range(2))
+            engine.save_checkpoint(folder / name)
+            run.train(engine, range(2, 4))
         on_rank_0(torch.save, whole_weights(engine.module), folder / name / "want")
     for stage in (2, 3):
         train(engine_of(Net(), stage)).save_checkpoint(folder / f"net{stage}",
@@ -185,7 +191,8 @@ class TestOtherRanks(DistributedTest):
     def test_the_configs_optimizers(self, saved, name):
         run, engine = own_optimizer(name)
         engine.load_checkpoint(saved / name)
-        run.train(engine, range(2, 4))
+        with EAGER():
+            run.train(engine, range(2, 4))
         # Muon orthogonalizes in 16 bits.
         torch.testing.assert_close(whole_weights(engine.module),
                                    torch.load(saved / name / "want"),
