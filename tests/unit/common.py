@@ -115,3 +115,13 @@ def build_ops_once(backend):
     except pytest.fail.Exception as failure:
         pytest.exit(f"{failure}\nThe ops did not build.", returncode=1)
     ranks.close()
+
+
+def saved_by(tmp_path_factory, size, save, timeout=DistributedTest.exec_timeout):
+    """A folder that `save(folder)` has filled on that many ranks of their own."""
+    folder, backend = tmp_path_factory.mktemp("saved") / "run [1]", choose_backend(None, size, gpu_count(), False)
+    build_ops_once(backend)
+    ranks = Ranks(size, backend, True, True)
+    ranks.run(save, dict(folder=folder), timeout)
+    ranks.close()
+    return folder

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""The optimizer's weights and state on NVMe, of which a checkpoint has the raw files and empty tensors that name them."""
+"""An optimizer's weights and state on NVMe. A checkpoint has their raw files, and empty tensors that name them."""
 
 import os
 import shutil

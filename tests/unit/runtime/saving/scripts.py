@@ -3,6 +3,7 @@
 # DeepSpeed Team
 """A small training job that tests of saving share. It also runs on the pristine release."""
 
+import argparse
 import contextlib
 import importlib
 import resource
@@ -17,9 +18,10 @@ from torch import nn
 
 import deepspeed
 from deepspeed import comm as dist
-from unit.common import DistributedTest, build_ops_once, choose_backend, gpu_count
+from deepspeed.checkpoint import ds_to_universal
 from unit.oracle import device, engine_config
-from unit.ranks import Ranks
+
+UNIVERSAL = dict(checkpoint=dict(load_universal=True))
 
 
 class Net(nn.Module):
@@ -111,16 +113,6 @@ def run_python(*arguments, **options):
     subprocess.run([sys.executable, *map(str, arguments)], check=True, **options)
 
 
-def saved_by(tmp_path_factory, size, save, timeout=DistributedTest.exec_timeout):
-    """A folder that `save(folder)` has filled on that many ranks of their own."""
-    folder, backend = tmp_path_factory.mktemp("saved") / "run [1]", choose_backend(None, size, gpu_count(), False)
-    build_ops_once(backend)
-    ranks = Ranks(size, backend, True, True)
-    ranks.run(save, dict(folder=folder), timeout)
-    ranks.close()
-    return folder
-
-
 def flip_a_byte(path, record=None):
     """In the middle of that record of a file of torch's, or of its largest storage."""
     reader = torch._C.PyTorchFileReader(str(path))
@@ -129,3 +121,14 @@ def flip_a_byte(path, record=None):
     data = bytearray(path.read_bytes())
     data[reader.get_record_offset(record) + sizes[record] // 2] ^= 1
     path.write_bytes(data)
+
+
+def convert(folder, output):
+    ds_to_universal.main(
+        argparse.Namespace(input_folder=folder,
+                           output_folder=output,
+                           num_extract_workers=1,
+                           num_merge_workers=1,
+                           keep_temp_folder=False,
+                           strict=True,
+                           inject_missing_state=False))

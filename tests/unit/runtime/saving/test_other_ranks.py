@@ -16,9 +16,9 @@ from torch import nn
 import deepspeed
 from deepspeed import comm as dist
 from deepspeed.runtime.saving import torch_file
-from unit.common import DistributedTest
+from unit.common import DistributedTest, saved_by
 from unit.oracle import assert_same_weights, engine_config, sgd_engine, tiny_model, whole_weights
-from unit.runtime.saving.scripts import Net, assert_state, engine_of, flip_a_byte, on_rank_0, plain, saved_by, train
+from unit.runtime.saving.scripts import Net, assert_state, engine_of, flip_a_byte, on_rank_0, plain, train
 from unit.runtime.zero.habits import OFFLOAD, SETUPS, Run, adamw, assert_as_in_pytorch, sgd
 from unit.util import fp16_on_any_cpu
 

@@ -3,7 +3,6 @@
 # DeepSpeed Team
 """load_checkpoint restores every parameter, or says how to."""
 
-import argparse
 import os
 import re
 import shlex
@@ -15,30 +14,16 @@ from torch import nn
 
 import deepspeed
 from deepspeed import comm as dist
-from deepspeed.checkpoint import ds_to_universal
 from deepspeed.moe.layer import MoE
 from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-from unit.common import DistributedTest
+from unit.common import DistributedTest, saved_by
 from unit.oracle import (assert_same_step, assert_same_weights, engine_config, engine_step, plain_step, random_batch,
                          sgd_engine, tiny_model)
 from unit.ranks import free_port
-from unit.runtime.saving.scripts import (Net, assert_state, engine_of, on_rank_0, optimizer_of, plain, run_python,
-                                         saved_by, train)
+from unit.runtime.saving.scripts import (UNIVERSAL, Net, assert_state, convert, engine_of, on_rank_0, optimizer_of,
+                                         plain, run_python, train)
 from unit.util import logged_warnings
-
-UNIVERSAL = dict(checkpoint=dict(load_universal=True))
-
-
-def convert(folder, output):
-    ds_to_universal.main(
-        argparse.Namespace(input_folder=folder,
-                           output_folder=output,
-                           num_extract_workers=1,
-                           num_merge_workers=1,
-                           keep_temp_folder=False,
-                           strict=True,
-                           inject_missing_state=False))
 
 
 class TestRanksApart(DistributedTest):
@@ -283,7 +268,6 @@ deepspeed.__path__.append(sys.argv.pop())
 from pathlib import Path
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from unit.runtime.saving.scripts import *
-from unit.runtime.saving.test_resume import convert
 assert "+longseq" not in deepspeed.__version__
 # Compiling the release's op would take minutes of this test's time. As an attribute, the name is torch's.
 importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None

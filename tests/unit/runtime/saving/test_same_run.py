@@ -15,9 +15,8 @@ from deepspeed import comm as dist
 from deepspeed.runtime.saving import random_state
 from unit.common import DistributedTest
 from unit.oracle import engine_config, whole_weights
-from unit.runtime.saving.scripts import (Net, assert_state, engine_of, flip_a_byte, on_rank_0, optimizer_of, plain,
-                                         train)
-from unit.runtime.saving.test_resume import UNIVERSAL, convert
+from unit.runtime.saving.scripts import (UNIVERSAL, Net, assert_state, convert, engine_of, flip_a_byte, on_rank_0,
+                                         optimizer_of, plain, train)
 from unit.runtime.zero.habits import BF16, FP32_SUMS, OFFLOAD, SETUPS, Run, adamw, network
 from unit.util import fp16_on_any_cpu
 

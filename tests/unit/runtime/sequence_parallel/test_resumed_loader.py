@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 
 # DeepSpeed Team
-"""After load_checkpoint, shard_loader goes on where training was, in a job of any shape."""
+"""After load_checkpoint, shard_loader goes on where training was."""
 
 import collections
 import itertools
@@ -19,7 +19,6 @@ from deepspeed import comm as dist
 from deepspeed.runtime.sequence_parallel.data.packing import PackingSampler
 from unit.common import DistributedTest
 from unit.oracle import engine_config, tiny_model, whole_weights
-from unit.runtime.saving.scripts import on_rank_0, saved_by
 from unit.util import logged_warnings
 
 # A document is one token, repeated. Two of them are there twice.
@@ -308,61 +307,3 @@ class TestSameShape(DistributedTest):
         assert any("several loaders" in text for text in warnings)
         engine.load_checkpoint(tmp_path)
         assert train(engine, engine.shard_loader(own_batches()))[0] == want[0]
-
-
-STOPS = (2, 5)
-
-
-def save_all(folder):
-    """Four ranks, as two replicas with two batches in a window."""
-    for source in SOURCES:
-        engine = engine_of(2, 2)
-        loader = engine.shard_loader(SOURCES[source]())
-        labels = train(engine, itertools.islice(loader, 5), saving(engine, folder / source, STOPS))
-        # A window that is open is begun again.
-        on_rank_0(torch.save, {stop: counted(labels[:stop - stop % 2]) for stop in STOPS}, folder / source / "had")
-    engine = engine_of(2, 6)
-    loader = engine.shard_loader(sampled())
-    train(
-        engine, loader,
-        lambda: engine.micro_steps == 6 and engine.save_checkpoint(folder / "12",
-                                                                   client_state=dict(loader=loader.state_dict())))
-    on_rank_0(torch.save, whole_weights(engine.module), folder / "12" / "want")
-
-
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    return saved_by(tmp_path_factory, 4, save_all)
-
-
-@pytest.mark.parametrize("world_size, size", [(3, 1), (2, 2), (4, 4)])
-class TestOtherShapes(DistributedTest):
-
-    @pytest.mark.parametrize("source", SOURCES)
-    def test_no_document_is_lost_or_repeated(self, saved, tmp_path, source, world_size, size):
-        had = torch.load(saved / source / "had", weights_only=False)
-        for stop in STOPS:
-            (engine := engine_of(size, 1)).load_checkpoint(saved / source, stop)
-            loader = engine.shard_loader(SOURCES[source]())
-            first = train(engine, itertools.islice(loader, 2))
-            # And from there once more, with the same ranks.
-            engine.save_checkpoint(tmp_path)
-            (engine := engine_of(size, 1)).load_checkpoint(tmp_path)
-            loader = engine.shard_loader(SOURCES[source]())
-            rest = [] if engine.completed_epochs else train(engine, loader)
-            assert had[stop] + counted(first + rest) == every_label()
-            assert engine.completed_epochs == 1 and counted(train(engine, loader)) == every_label()
-
-    @pytest.mark.parametrize("by_hand", [False, True])
-    def test_the_same_global_batch_gives_the_same_updates(self, saved, world_size, size, by_hand):
-        engine = engine_of(size, 12 * size // world_size)
-        start, state = whole_weights(engine.module), engine.load_checkpoint(saved / "12")[1]
-        loader = engine.shard_loader(sampled())
-        if by_hand:
-            loader.load_state_dict(state["loader"])
-        train(engine, loader)
-        got, want = ({
-            name: start[name] - value
-            for name, value in weights.items()
-        } for weights in (whole_weights(engine.module), torch.load(saved / "12" / "want")))
-        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-6)

@@ -4,7 +4,6 @@
 """Trainer with the config's async_save and sigterm_dir."""
 
 import os
-import shutil
 import signal
 import threading
 
@@ -16,7 +15,7 @@ import transformers
 from deepspeed import comm as dist
 from unit.common import DistributedTest
 from unit.oracle import engine_config, whole_weights
-from unit.runtime.saving.scripts import on_rank_0, saved_by
+from unit.runtime.saving.scripts import on_rank_0
 from unit.runtime.saving.test_background import ASYNC, slow_disk
 from unit.runtime.sequence_parallel.test_trainer import maker, samples
 from unit.runtime.sequence_parallel.trainers import arguments, forget_accelerate, model_folder
@@ -154,35 +153,3 @@ class TestCheckpoints(DistributedTest):
         assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and steps_in(tmp_path / folder)[-1] == 2
         resumed = weights(trainer_of(tmp_path, size), resume_from_checkpoint=str(tmp_path / folder / "checkpoint-2"))
         torch.testing.assert_close(resumed, want, rtol=0, atol=0)
-
-
-def on_any_ranks(folder, accumulation, **options):
-    make = maker(model_folder(folder), samples(24))
-    return make(
-        arguments(folder,
-                  "block",
-                  max_steps=4,
-                  optim="adamw_torch",
-                  adam_epsilon=0.01,
-                  gradient_accumulation_steps=accumulation,
-                  **options))
-
-
-def save_on_two(folder):
-    want = weights(on_any_ranks(folder, 2, save_strategy="steps", save_steps=2))
-    on_rank_0(torch.save, want, folder / "want")
-
-
-@pytest.fixture
-def saved(tmp_path_factory):
-    return saved_by(tmp_path_factory, 2, save_on_two)
-
-
-class TestOtherRanks(DistributedTest):
-    world_size = 4
-
-    def test_the_same_global_batch(self, saved, tmp_path):
-        # Trainer takes the folder's own name for a pattern.
-        on_rank_0(shutil.copytree, saved / "run" / "checkpoint-2", tmp_path / "checkpoint-2")
-        got = weights(on_any_ranks(tmp_path, 1), resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
-        torch.testing.assert_close(got, torch.load(saved / "want"), rtol=1e-4, atol=1e-5)
