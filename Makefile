@@ -83,7 +83,7 @@ $(SHORT_SETS): short-set-%: setup build/versions/%/.installed
 
 # Those whose files also pin TRL.
 TRAINER_VERSIONS := 4.57.6 5.17.0
-TRAINER_TESTS := $(patsubst %,tests/unit/runtime/sequence_parallel/test_%.py,trainer trl accelerate)
+TRAINER_TESTS := $(patsubst %,tests/unit/runtime/sequence_parallel/test_%.py,trainer trainer_checkpoints trl accelerate)
 TRAINER_SETS := $(TRAINER_VERSIONS:%=trainers-%)
 .PHONY: $(TRAINER_SETS)
 
