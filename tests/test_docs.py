@@ -166,7 +166,9 @@ def own_loops(run):
 def resumes(run):
     engine = scripts.block_engine(tiny_model())
     folder = run.given["folder"]
-    engine.backward(engine(**next(iter(engine.shard_loader(run.given["batches"])))).loss)
+    # The page's own loop, stopped after its first batch.
+    (loader := engine.shard_loader(run.given["batches"])).set_epoch(0)
+    engine.backward(engine(**next(iter(loader))).loss)
     engine.step()
     engine.save_checkpoint(folder)
     run(engine=(engine := scripts.block_engine(tiny_model())), epochs=2, save_steps=4)
